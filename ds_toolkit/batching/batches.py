@@ -1,4 +1,4 @@
-"""The types of micro-batches. A collator makes one from rows, and the task's objective computes its loss."""
+"""Defines the types of micro-batches. A collator builds a micro-batch from rows, and an objective computes its loss."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, NotRequired, TypedDict, cast
@@ -15,7 +15,7 @@ B = TypeVar("B", bound=Batch, default=Any)
 
 
 class BatchFormat(NamedTuple):
-    """How a collator must lay out rows for the model on this rank."""
+    """Tells a collator how to build this rank's micro-batches, such as whether to pack or to pad the rows."""
 
     # Whether rows lie end to end in one sequence. Otherwise they are padded to the longest.
     packs: bool = False
@@ -41,7 +41,7 @@ class ModelBatch(TypedDict):
 
 
 class TokenBatch(ModelBatch):
-    """A batch with tokens to predict."""
+    """A language model's micro-batch: its inputs, plus the target tokens and the positions that predict them."""
 
     # (targets,): each target's index in the flattened input, and the token to predict there.
     positions: Tensor
@@ -51,7 +51,7 @@ class TokenBatch(ModelBatch):
 
 
 class AnswerBatch(TokenBatch):
-    """A batch whose loss needs the log-probability of each answer token."""
+    """A micro-batch for a loss on answers' log-probabilities, as in DPO. It maps each target token to its answer."""
 
     # (learnt tokens,): each token's index in `targets`, and the number of the sequence that it belongs to.
     picks: Tensor
@@ -59,7 +59,7 @@ class AnswerBatch(TokenBatch):
 
 
 def with_terms(batch: B, terms: Batch) -> B:
-    """Return a copy of the batch with more entries, which its type must declare."""
+    """Return a copy of the batch with the entries of `terms` added. The batch's `TypedDict` must declare their keys."""
     return cast(B, {**batch, **terms})
 
 

@@ -39,7 +39,10 @@ def next_tokens(sequence: Row) -> list[int]:
 
 @dataclass(frozen=True)
 class DecoderCollator:
-    """Packs or pads a decoder's sequences. In a pack, a prefix that several sequences share appears once."""
+    """Builds a decoder's micro-batch from rows, by padding them or by packing them into one sequence.
+
+    When rows are packed, a prefix that several rows share appears only once.
+    """
 
     encoder: Encoder
 
@@ -47,7 +50,7 @@ class DecoderCollator:
         return self.with_places(rows, form)[0]
 
     def with_places(self, rows: list[Row], form: BatchFormat) -> tuple[TokenBatch, Integers]:
-        """Return a batch for next-token prediction, and each token's index in this rank's flattened input."""
+        """Return a batch for next-token prediction, and each token's index in this rank's flattened `input_ids`."""
         sequences = self.sequences_of(rows, form)
         batch, places = self.lay_out(sequences, form)
         positions, targets, _, counts = self._distinct_targets(places, np.concatenate([*map(next_tokens, sequences)]))
@@ -59,7 +62,8 @@ class DecoderCollator:
     def answers(self, sequences: list[Row], form: BatchFormat, labels: Integers, owners: Integers) -> AnswerBatch:
         """Return a batch of these sequences for a loss that needs each answer's log-probability.
 
-        For each token, `labels` has the token to predict there, and `owners` has the number of its sequence.
+        `labels` and `owners` have one entry for each token of all sequences. `labels` gives the token to predict there,
+        and `owners` gives the index of the token's sequence.
         """
         batch, places = self.lay_out(sequences, form)
         positions, targets, picks, _ = self._distinct_targets(places, labels)
@@ -67,9 +71,10 @@ class DecoderCollator:
         return AnswerBatch(**batch, positions=positions, targets=targets, picks=torch.tensor(picks), owners=own)
 
     def sequences_of(self, rows: list[Row], form: BatchFormat, per_row: int = 1) -> list[Row]:
-        """Return the rows' sequences, plus a dummy row that adds nothing to the loss if the batch needs one.
+        """Return the token sequences of these rows. A preference pair has two sequences, and other rows have one.
 
-        A batch needs a dummy row if it has no rows, or if it must contain an image and has none.
+        If there are no rows, or if the batch must contain an image and has none, add a dummy row of `per_row`
+        sequences, which contributes nothing to the loss.
         """
         sequences, images = [branch for row in rows for branch in branches_of(row)], self.encoder.images
         if images and form.needs_image and not any(sequence.get("images") for sequence in sequences):
@@ -80,14 +85,17 @@ class DecoderCollator:
         return self.encoder.probe_row(2) | {"input_ids": [self.encoder.pad_id] * 2, "labels": [IGNORED] * 2}
 
     def lay_out(self, sequences: Sequence[Row], form: BatchFormat) -> tuple[ModelBatch, Integers]:
-        """Return the sequences packed or padded, and each token's index in this rank's flattened input."""
+        """Pack or pad the sequences into the model's inputs.
+
+        Return those inputs, and the index of each of the sequences' tokens in this rank's flattened `input_ids`.
+        """
         batch, places = self._lay_out_tokens(sequences, form)
         unshared = [within(row.get("images", []), row.get("shared", 0), row["source_size"]) for row in sequences]
         self.add_images(batch, unshared)
         return batch, places
 
     def add_images(self, batch: ModelBatch, by_row: list[list[RowImage]]) -> None:
-        """Give a batch the pixels of the images whose tokens it has."""
+        """Add the pixel values of the images in `by_row`, which lists each row's images, to the batch in place."""
         if (images := self.encoder.images) and any(by_row):
             batch["inputs"] |= images.token_types(batch["inputs"]["input_ids"])
             batch["pixels"] = images.pixels(by_row)
@@ -108,9 +116,10 @@ class DecoderCollator:
         return {"inputs": inputs, "pack": pack}, shard.own_places(places[:count], inputs["input_ids"].shape[1])
 
     def _distinct_targets(self, places: Integers, labels: Integers) -> tuple[Tensor, Tensor, Integers, Integers]:
-        """Merge the learnt tokens that have the same position and target, as those of a shared prefix do.
+        """Merge the target tokens that have the same position and the same label, as in a prefix that rows share.
 
-        Return the distinct positions, their targets, each learnt token's index among those, and each one's count.
+        Return four arrays: the positions of the merged targets, their labels, the index of the merged target for each
+        original target, and the number of original targets in each merged target.
         """
         vocabulary = self.encoder.vocabulary
         keys = (places * vocabulary + labels)[_learnt_here(places, labels)]
@@ -120,5 +129,8 @@ class DecoderCollator:
 
 
 def _learnt_here(places: Integers, labels: Integers) -> NDArray[np.bool_]:
-    """Mark the tokens that have a target and lie in this rank's part of the micro-batch."""
+    """Return a mask of the tokens that have a label to predict, and that this rank computes.
+
+    Under sequence parallelism, other ranks compute some of a micro-batch's tokens.
+    """
     return np.asarray((labels != IGNORED) & (places != ELSEWHERE))

@@ -9,8 +9,8 @@ _FREE_PADDING = 1024
 def has_room(count: int, longest: int, length: int, token_budget: int | None) -> bool:
     """Return whether a batch of `count` rows, padded to `longest`, should take one more row of this `length`.
 
-    It should if it stays within the token budget, and the new row would not be mostly padding. Without a budget it
-    always should.
+    The answer is yes if the batch stays within `token_budget`, and the new row would not need too much padding. If
+    `token_budget` is None, the answer is always yes.
     """
     if token_budget is None:
         return True
@@ -18,9 +18,10 @@ def has_room(count: int, longest: int, length: int, token_budget: int | None) ->
 
 
 def padded_batches(lengths: Sequence[int], most_rows: int, token_budget: int | None, ranks: int = 1) -> list[slice]:
-    """Cut rows, sorted longest first, into batches. A row above the token budget gets a batch of its own.
+    """Divide rows into batches, and return a slice for each batch. `lengths` are the rows' lengths, longest first.
 
-    With several ranks, each slice holds one batch for every rank, and its rows go to the ranks round-robin.
+    A row that exceeds `token_budget` is alone in its batch. With several ranks, each slice holds one batch for every
+    rank, and the slice's rows go to the ranks round-robin.
     """
     batches, start = [], 0
     for index, length in enumerate(lengths):

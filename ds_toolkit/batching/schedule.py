@@ -6,18 +6,21 @@ time, so a round takes as long as its largest micro-batch. `data/prefixes.py` ex
 
 import heapq
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count, pairwise, product
+from itertools import chain, count, pairwise, product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ds_toolkit.batching.groups import Group, Groups, Sizes
-from ds_toolkit.data.prefixes import MIN_SHARED, Links
+from ds_toolkit.data.prefixes import MIN_SHARED, Links, links_within
 
+# Shape (rows, 2): each row's source tokens and target tokens. Only an encoder-decoder has target tokens.
+Sizes = NDArray[np.int64]
+# The rows of one micro-batch, as indices into the step's rows.
+Group = list[int]
 # Returns a number for each of the given groups, such as its work in tokens.
 Measure = Callable[[list[Group]], NDArray[Any]]
 
@@ -28,7 +31,7 @@ _EVEN_ENOUGH = 0.002
 
 @dataclass(frozen=True)
 class Layout:
-    """The number of ranks, and the limits under which a step is scheduled."""
+    """The scheduler's settings: the number of ranks, and the limits on what one micro-batch may hold."""
 
     ranks: int
     # The most tokens that a micro-batch of several rows may compute, padding included. A longer row runs alone.
@@ -52,14 +55,49 @@ class Layout:
     tokens_per_value: float = 0.0
 
 
+class Groups:
+    """Counts the tokens that each of several micro-batches computes. A "group" lists one micro-batch's row indices.
+
+    The groups are stored in flat NumPy arrays, because a large step has thousands of them. `links` gives the number of
+    leading tokens that each row shares with the previous row. If `links` is given, the step's rows and each group's
+    rows must be sorted by their tokens, so that rows with a common prefix are neighbours.
+    """
+
+    def __init__(self, groups: Sequence[Group], links: Links | None = None) -> None:
+        self.rows = np.fromiter(chain.from_iterable(groups), np.int64)
+        self.counts = np.fromiter(map(len, groups), np.int64)
+        self._starts = (self.counts.cumsum() - self.counts)[self.counts > 0]
+        # For each row, the number of leading tokens that it shares with the previous row of its group.
+        self.shared = links_within(self.rows, links)
+        self.shared[self._starts] = 0
+
+    def computed_tokens(self, sizes: Sizes, packed: bool) -> NDArray[np.int64]:
+        """Return the number of tokens that each micro-batch computes.
+
+        If the rows are `packed`, a prefix that they share counts only once. Otherwise the rows are padded, and the
+        padding counts too.
+        """
+        tokens, has_rows = np.zeros_like(self.counts), self.counts > 0
+        if packed:
+            tokens[has_rows] = np.add.reduceat(np.add(*sizes[self.rows].T) - self.shared, self._starts)
+        else:
+            tokens[has_rows] = self.counts[has_rows] * np.add(*np.maximum.reduceat(sizes[self.rows], self._starts).T)
+        return tokens
+
+    def spans(self, per_row: int = 1) -> list[slice]:
+        """Return each micro-batch's slice of a flat array that has `per_row` entries for each row in `self.rows`."""
+        return [slice(*ends) for ends in pairwise([0, *(per_row * self.counts.cumsum()).tolist()])]
+
+
 def schedule(
     sizes: Sizes, layout: Layout, links: Links | None = None, tower: Measure | None = None
 ) -> list[list[Group]]:
-    """Return, for each rank, the row indices of each of its micro-batches.
+    """Divide a step's rows among ranks and micro-batches. Return the row indices of each micro-batch of each rank.
 
     All ranks get the same number of micro-batches, because they must call the same collectives, so some micro-batches
-    may be empty. If `links` is given, the rows are in tree order, and each micro-batch keeps that order. `tower`
-    returns the vision tower's work on each micro-batch, in tokens.
+    may be empty. `links` gives the length of the prefix that each row shares with the previous row. With `links`, the
+    rows must be sorted by their tokens, and each micro-batch keeps that order. `tower` returns the vision tower's work
+    on each micro-batch, in tokens.
     """
     groups = _with_long_rows_alone(sizes, layout, links)
     groups += [[] for _ in range(-len(groups) % layout.ranks)]
@@ -79,9 +117,9 @@ def schedule(
 
 
 def _with_long_rows_alone(sizes: Sizes, layout: Layout, links: Links | None) -> list[Group]:
-    """Divide the rows into micro-batches, and give each long row a micro-batch of its own.
+    """Divide the rows into micro-batches, and put each long row into a micro-batch by itself.
 
-    A row is long if it exceeds the token budget or `layout.isolation_length`.
+    A row is long if it exceeds `layout.token_budget` or `layout.isolation_length`.
     """
     is_long = np.add(*sizes.T) > layout.token_budget
     if layout.isolation_length is not None:
@@ -117,7 +155,7 @@ def _grouped(sizes: Sizes, layout: Layout, links: Links | None) -> list[Group]:
 
 
 def _duration(groups: list[Group], sizes: Sizes, layout: Layout, links: Links | None = None) -> int:
-    """Estimate a step's time, in tokens.
+    """Estimate how long a step with these micro-batches takes, in units of the time for one token.
 
     The ranks run one micro-batch each at a time, and each such round takes as long as its largest micro-batch.
     """
@@ -131,11 +169,11 @@ def _least_rounds(rows: int, layout: Layout) -> int:
 
 
 def _cuts_of_tree(lengths: NDArray[np.int64], links: Links, layout: Layout) -> list[list[Group]]:
-    """Return candidate divisions into micro-batches, each of which cuts the rows into runs of about equal cost.
+    """Return candidate divisions of the rows into micro-batches of consecutive rows and about equal cost.
 
-    The rows are in tree order, in which rows with a common prefix are neighbours, so runs of consecutive rows recompute
-    the fewest prefix tokens. A pipeline gets several candidates, because more micro-batches keep its stages busier, but
-    each cut recomputes one prefix.
+    The rows are sorted so that rows with a common prefix are neighbours. Keeping consecutive rows together therefore
+    recomputes the fewest prefix tokens. A pipeline gets several candidates, because there is a trade-off: more
+    micro-batches keep its stages busier, but each extra micro-batch recomputes one prefix.
     """
     rows, computed = [*range(len(lengths))], (lengths - links).cumsum()
 
@@ -167,10 +205,11 @@ def _tightest_cut(
 
 
 def _packs_of_subtrees(lengths: NDArray[np.int64], links: Links, layout: Layout) -> list[list[Group]]:
-    """Return a candidate division into micro-batches that keeps each subtree of the rows' prefix tree together.
+    """Divide the rows into micro-batches, keeping together the rows that share more than the prefix common to all rows.
 
-    Return no candidate if a subtree exceeds the token budget. The subtrees are those below the prefix that all rows
-    share. They may be combined in any order, so they balance better than runs of consecutive rows do.
+    Each such set of rows is a subtree of the rows' prefix tree. Subtrees can be combined in any order, so they balance
+    better than runs of consecutive rows. Return a list with this one division, or an empty list if a subtree exceeds
+    the token budget.
     """
     root = int(links[1:].min())
     starts = np.flatnonzero(links < root + MIN_SHARED)
@@ -239,9 +278,10 @@ def _even_out(groups: list[Group], lengths: list[int], budget: int) -> int:
 
 
 def _even_out_work(groups: list[Group], work: Measure, fit: Callable[[list[Group]], bool]) -> None:
-    """Move or swap rows between the micro-batches with the most and the least `work`, to balance them.
+    """Balance the micro-batches in `groups` in place, by moving or swapping rows between the heaviest and the lightest.
 
-    This continues as long as it helps and both micro-batches still `fit`.
+    `work` measures the micro-batches' costs, and `fit` says whether micro-batches stay within the token budget. The
+    balancing stops when no tried change both fits and lowers the heavier cost.
     """
     loads, row_work = work(groups).tolist(), work([[row] for row in range(sum(map(len, groups)))]).tolist()
     for _ in row_work:
@@ -274,7 +314,7 @@ def _sort_and_cut(sizes: Sizes, layout: Layout) -> list[Group]:
         return int((end - start) * (sources[start] + max(targets[start:end])))
 
     def cut(limit: int) -> list[int]:
-        """Return the boundaries of the micro-batches, if each takes as many rows as fit in `limit` tokens."""
+        """Return the boundaries of the micro-batches, if each is filled with as many rows as fit in `limit` tokens."""
         ends, reach = [0], np.minimum(len(sizes), np.arange(len(sizes)) + limit // np.maximum(1, lengths)).data
         while (start := ends[-1]) < len(sizes):
             end = reach[start]

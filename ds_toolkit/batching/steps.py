@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from ds_toolkit.batching.batches import Batch
-from ds_toolkit.batching.groups import Group, Groups
-from ds_toolkit.batching.schedule import Layout, schedule
+from ds_toolkit.batching.schedule import Group, Groups, Layout, schedule
 from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.sequences import branches_of
 from ds_toolkit.data.shuffle import seeded_permutation
@@ -36,7 +35,7 @@ class Step(TypedDict):
 
 
 class Position(NamedTuple):
-    """The next row to train on, as an index into an epoch's row order."""
+    """A run's position in its training data: the epoch, and the index of the next row in that epoch's order."""
 
     epoch: int = 0
     row: int = 0
@@ -49,9 +48,9 @@ class Position(NamedTuple):
 def _epoch_order(mixture: tuple[tuple[int, int], ...], seed: int | None, epoch: int) -> NDArray[np.int64]:
     """Return the row indices of one epoch, in training order.
 
-    A source's weight says how often the epoch takes its rows. The whole part of the weight takes every row that many
-    times. The fractional part takes the next rows of one fixed permutation, so that a weight of 0.5 visits every row
-    within two epochs.
+    For each data source, `mixture` gives its number of rows and the number of rows to take from it. Every row is taken
+    as many times as the source fits whole into that number. The remainder comes from a fixed permutation of the source,
+    which each epoch continues. So taking half of a source visits all its rows within two epochs.
     """
     chosen, offset = [], 0
     for number, (size, taken) in enumerate(mixture):
@@ -120,7 +119,11 @@ class StepOrder:
 
 
 class MicroBatch(NamedTuple):
-    """The plan for a micro-batch: its sequences' indices, and how many tokens each shares with the previous one."""
+    """The plan for one micro-batch, before its rows are loaded.
+
+    `sequences` has the indices of its token sequences, and `shared` has the number of leading tokens that each sequence
+    shares with the previous sequence.
+    """
 
     sequences: NDArray[np.int64]
     shared: list[int]
@@ -158,7 +161,10 @@ def plan_step(rows: Rows, indices: NDArray[np.int64], layout: Layout) -> list[li
 
 
 class StepBuilder(Dataset[Step]):
-    """Maps a step's row indices to this rank's micro-batches. Every rank computes the same schedule on its own."""
+    """A dataset that maps an optimizer step's row indices to this rank's collated micro-batches for that step.
+
+    Every rank computes the same division of the rows among ranks, so no communication is needed.
+    """
 
     def __init__(self, rows: Rows, collate: Callable[[list[Row]], Batch], layout: Callable[[], Layout], rank: int):
         self.rows, self.collate, self.layout, self.rank = rows, collate, layout, rank
@@ -172,7 +178,11 @@ class StepBuilder(Dataset[Step]):
         return step | {"micro_batches": [self.collate(self._taken(planned)) for planned in own]}
 
     def plan(self, indices: NDArray[np.int64]) -> tuple[list[MicroBatch], Step]:
-        """Return the plans of this rank's micro-batches, and a `Step` whose `micro_batches` is still empty."""
+        """Schedule the step with the rows at `indices`, without loading or collating the rows.
+
+        Return the plans of this rank's micro-batches, and a `Step` that has all its counts but an empty
+        `micro_batches`.
+        """
         plan = plan_step(self.rows, indices, self.layout())
         computed = [sum(batch.computed_tokens for batch in share) for share in plan]
         return plan[self.rank], Step(

@@ -1,1 +1,4 @@
-"""The start-up checks, which find out which optimisations are exact for a model."""
+"""The start-up checks, which run made-up rows through the model before training.
+
+They find out which optimisations, such as packing, leave the model's results unchanged.
+"""

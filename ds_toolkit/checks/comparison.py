@@ -1,19 +1,20 @@
 """Decides whether two forward passes compute the same outputs, in any precision.
 
-Outputs that agree within fp32's tolerance always count as the same, and in fp32 no others do. In bf16, fp16 and TF32, a
-larger difference gets a second test. Two passes with the same tensor shapes are made to round alike, and must then meet
-fp32's tolerance. Two passes with different shapes may differ by the rounding noise. That noise is measured on the model
-with "jittered" passes, whose rounding is changed at random. No check runs a backward pass.
+Outputs that agree within a tight fp32 tolerance always count as equal. In an fp32 run, that is the only test. In bf16,
+fp16 and TF32, a larger difference may be mere rounding, so a second test follows. If both passes have the same tensor
+shapes, they are made to round identically, and must then meet the fp32 tolerance. If their shapes differ, they may
+differ by the model's rounding noise. That noise is measured by repeating a pass with random changes to its rounding
+("jitter"). No check runs a backward pass.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ds_toolkit.checks.probe import Probe
-from ds_toolkit.checks.routing import Routing
+from ds_toolkit.checks.rounding import Jitter, Routing
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
@@ -32,6 +33,59 @@ _PASSES, _PASSES_FOR_FEW = (2, 4), (3, 8)
 _REPEATS = 4
 
 
+class Probe:
+    """Wraps a forward pass that a start-up check may need several times, and caches the outputs.
+
+    `outputs` gives the result of the ordinary pass, and `jittered` gives the result with randomly changed rounding. A
+    result is a scalar, or has one vector in its last dimension for each token or row.
+    """
+
+    def __init__(
+        self, run: Callable[[], Tensor], outputs: Tensor | None = None, jittered_module: nn.Module | None = None
+    ) -> None:
+        """Store `run`, the function that runs the forward pass. Give `outputs` if that function's result is known.
+
+        With a `jittered_module`, the random changes of rounding apply only to that module's output, and not to every
+        matrix product of the pass.
+        """
+        self.run, self._jittered_module = run, jittered_module
+        # The cached outputs for each seed of jitter. The key None is for the pass without jitter.
+        self._outputs: dict[int | None, Tensor] = {} if outputs is None else {None: outputs.detach().float()}
+
+    def outputs(self) -> Tensor:
+        if None not in self._outputs:
+            self._outputs[None] = self.run().detach().float()
+        return self._outputs[None]
+
+    def jittered(self, seed: int, uses_tf32: bool) -> Tensor:
+        """Return the outputs of a pass whose rounding is changed at random."""
+        if seed not in self._outputs:
+            with self._applying(Jitter(seed, uses_tf32)):
+                self._outputs[seed] = self.run().detach().float()
+        return self._outputs[seed]
+
+    def part(self, select: Callable[[Tensor], Tensor]) -> "Probe":
+        """Return a `Probe` whose outputs are `select` applied to this probe's outputs. Both probes share one cache."""
+        return _Part(self, select)
+
+    def _applying(self, jitter: Jitter) -> AbstractContextManager[object]:
+        if self._jittered_module is None:
+            return jitter
+        return self._jittered_module.register_forward_hook(lambda _module, _inputs, output: jitter.moved(output))
+
+
+class _Part(Probe):
+    def __init__(self, whole: Probe, select: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(lambda: select(whole.run()))
+        self._whole, self._select = whole, select
+
+    def outputs(self) -> Tensor:
+        return self._select(self._whole.outputs())
+
+    def jittered(self, seed: int, uses_tf32: bool) -> Tensor:
+        return self._select(self._whole.jittered(seed, uses_tf32))
+
+
 def is_close(found: Tensor, expected: Tensor) -> bool:
     """Whether the relative L2 error is within fp32's tolerance. The result is false if either tensor has a NaN."""
     return bool((found - expected).norm() <= FP32_TOLERANCE * expected.norm())
@@ -39,14 +93,20 @@ def is_close(found: Tensor, expected: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Compares probes in a run's precision. All ranks of the `world` must make the same calls."""
+    """Compares the outputs of two forward passes, allowing for the rounding error of the run's precision.
+
+    The methods run collectives, so all ranks of `world` must make the same calls.
+    """
 
     settings: Settings
     # None for a model that this process runs alone.
     world: World | None = None
 
     def is_independent(self, first: Probe, second: Probe) -> bool:
-        """Whether two passes give the same outputs, although their inputs differ in some tokens."""
+        """Whether two forward passes with equal shapes, but some different input tokens, give the same outputs.
+
+        If they do, the compared outputs do not depend on the tokens that differ.
+        """
         if not self.settings.is_rounded_coarsely:
             return is_close(first.outputs(), second.outputs())
         self._require_no_overflow(first.outputs(), second.outputs())
@@ -68,9 +128,11 @@ class Comparison:
     def agree(
         self, found: Probe, expected: Probe, closeness: Closeness = is_close, quantile: float | None = None
     ) -> bool:
-        """Whether two ways to compute the same outputs differ by no more than rounding explains.
+        """Whether the outputs of the forward passes `found` and `expected` differ by no more than rounding explains.
 
-        The size of a difference is its root mean square over the tokens, or else this `quantile` of them.
+        `closeness` is the test for fp32. If that test fails in a lower precision, the difference is compared with the
+        measured rounding noise. Both are summarised by their root mean square over the tokens, or by `quantile` if
+        given.
         """
         expected_runs, found_runs = [expected.outputs()], [found.outputs()]
         if not self.settings.is_rounded_coarsely:
@@ -92,7 +154,7 @@ class Comparison:
         return False
 
     def _repeats(self, probe: Probe, outputs: Tensor, routing: Routing) -> bool:
-        """Whether the probe gives these outputs bit for bit, every time."""
+        """Whether several reruns of `probe`, with the expert choices in `routing`, all give `outputs` bit for bit."""
         for _ in range(_REPEATS):
             with Routing(routing):
                 again = probe.run().float()
@@ -107,7 +169,10 @@ class Comparison:
             )
 
     def _on_all_ranks(self, holds: bool) -> bool:
-        """Whether a condition holds on all ranks. The ranks must agree, since they run their passes together."""
+        """Whether a condition holds on all ranks.
+
+        All ranks must take the same branch afterwards, because they run their forward passes together.
+        """
         return not self.world.maximum(not holds) if self.world else holds
 
 
@@ -128,7 +193,7 @@ def noise_ratio(found_runs: list[Tensor], expected_runs: list[Tensor], quantile:
 
 
 def _distances(first: Tensor, second: Tensor) -> Tensor:
-    """Return the L2 distance of each token's vector."""
+    """Return the L2 distance between the two tensors' vectors for each token, as a flat tensor on the CPU."""
     distances: Tensor = torch.atleast_1d(first - second).norm(dim=-1)
     return distances.flatten().cpu()
 

@@ -1,4 +1,7 @@
-"""The start-up checks of a plain module and its loss function, which run before any engine has the module."""
+"""The start-up checks of a user's plain `torch.nn.Module` and loss function.
+
+They run before DDP or DeepSpeed wraps the module.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -29,7 +32,11 @@ def require_trainable(network: nn.Module) -> None:
 
 
 def require_no_batch_norm(network: nn.Module) -> None:
-    """Refuse batch normalisation. Call this if a step has several micro-batches, whose statistics would differ."""
+    """Refuse a module that has a batch normalisation layer.
+
+    Call this if a step has several micro-batches, because the layer's statistics would then depend on how the step's
+    rows are divided.
+    """
     for path, module in network.named_modules():
         if isinstance(module, BatchNorm):
             raise UserError(
@@ -42,7 +49,11 @@ def require_no_batch_norm(network: nn.Module) -> None:
 def checked_loss(
     network: nn.Module, function: Callable[[Any, Any], Any], rows: ExampleRows, device: torch.device
 ) -> ModuleLoss:
-    """Find out on a few rows how the module takes its inputs, and whether the loss function sums or averages."""
+    """Return a `ModuleLoss` that calls the user's module and loss function correctly.
+
+    A few rows are run to find out how the module takes its inputs, and whether the loss function sums or averages.
+    Raise `UserError` if either call fails, or if a row's loss depends on the other rows in its batch.
+    """
     items = rows.take(np.unique(np.linspace(0, len(rows) - 1, _PROBED_ROWS, dtype=int)).tolist())
     collate, model = ModuleCollator(items[0]), LoadedModel(network.eval())
     objective, batch = ModuleLoss(function, inspect.signature(network.forward).parameters, device), collate(items)

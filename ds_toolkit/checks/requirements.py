@@ -1,4 +1,4 @@
-"""The start-up checks that refuse a model, because no layout could train it exactly."""
+"""The start-up checks that refuse a model outright, because the toolkit could not train it correctly."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ds_toolkit.batching.collate import padded_inputs
-from ds_toolkit.checks.comparison import FP32_TOLERANCE, Closeness
-from ds_toolkit.checks.passes import Passes
-from ds_toolkit.checks.probe import Probe
+from ds_toolkit.checks.comparison import FP32_TOLERANCE, Closeness, Probe
+from ds_toolkit.checks.runner import ProbeRunner
 from ds_toolkit.compat.torch.private import tree_map_only
 from ds_toolkit.data.examples import IGNORED
 from ds_toolkit.data.rows import Row
@@ -34,7 +33,7 @@ def _are_close(together: Tensor, alone: Tensor) -> bool:
 
 
 def require_independent_rows(
-    passes: Passes,
+    runner: ProbeRunner,
     together: Callable[[list[Row]], Tensor],
     alone: Callable[[Row], Tensor],
     closeness: Closeness = _are_close,
@@ -42,10 +41,11 @@ def require_independent_rows(
 ) -> None:
     """Refuse a model whose outputs for two rows in a padded batch differ from those for each row alone.
 
-    Both functions return their rows' outputs in order, along the first dimension. `outputs` is what `together` gives
-    for the encoder's `probe_rows`, if the caller has that already.
+    `together` runs several rows as a batch, and `alone` runs one row. Both return the rows' outputs along the first
+    dimension. If the caller has already run `together` on the encoder's `probe_rows`, it passes the result as
+    `outputs`.
     """
-    encoder, comparison, rows = passes.task.encoder, passes.comparison, passes.task.encoder.probe_rows()
+    encoder, comparison, rows = runner.task.encoder, runner.comparison, runner.task.encoder.probe_rows()
     batched = Probe(partial(together, rows), outputs)
     is_independent = comparison.agree(batched, Probe(lambda: torch.cat([alone(row) for row in rows])), closeness)
     if is_independent and comparison.settings.is_rounded_coarsely:
@@ -63,37 +63,40 @@ def require_independent_rows(
         )
 
 
-def require_causal(passes: Passes) -> None:
+def require_causal(runner: ProbeRunner) -> None:
     """Refuse a model whose outputs for a row's first tokens change with its later tokens."""
-    _, other, row = passes.three_rows()
-    probes = (passes.alone(tokens).part(lambda outputs: outputs[:3]) for tokens in (row, row[:3] + other[:2]))
-    if not passes.comparison.is_independent(*probes):
+    _, other, row = runner.three_rows()
+    probes = (runner.alone(tokens).part(lambda outputs: outputs[:3]) for tokens in (row, row[:3] + other[:2]))
+    if not runner.comparison.is_independent(*probes):
         raise UserError("This model sees later tokens, so it cannot learn to predict them. Use a decoder model.")
 
 
-def require_reward_model(passes: Passes) -> None:
-    """Refuse a classifier that does not score a row at its last token, whatever else is in the batch."""
-    model = passes.model
-    if model.token_scores(model.module, passes.collate(passes.task.encoder.probe_rows()))[1].shape != (2, 7, 1):
+def require_reward_model(runner: ProbeRunner) -> None:
+    """Refuse a classifier that cannot be trained as a reward model.
+
+    The model must score every token, must be causal, and must give a row the same score in a batch as alone.
+    """
+    model = runner.model
+    if model.token_scores(model.module, runner.collate(runner.task.encoder.probe_rows()))[1].shape != (2, 7, 1):
         raise UserError(
             "This model's classifier does not score each token. Use a decoder, such as the model whose answers it is "
             "to score."
         )
-    require_causal(passes)
+    require_causal(runner)
     require_independent_rows(
-        passes,
-        together=passes.outputs,
-        alone=lambda row: model.module(**model.inputs(passes.collate([row]))).logits.flatten().to(model.device),
+        runner,
+        together=runner.outputs,
+        alone=lambda row: model.module(**model.inputs(runner.collate([row]))).logits.flatten().to(model.device),
     )
 
 
-def require_usual_balancing_loss(passes: Passes) -> None:
-    """Refuse a mixture of experts whose own balancing loss differs from the one that `Routers` computes.
+def require_usual_balancing_loss(runner: ProbeRunner) -> None:
+    """Refuse a mixture of experts whose built-in balancing loss differs from the toolkit's formula in `Routers`.
 
     Both losses are computed from the same logits in fp32, so the run's precision does not matter.
     """
-    module, remedy = passes.model.module, "Set --router_aux_loss_coef to 0."
-    inputs = passes.model.inputs({"inputs": padded_inputs([*passes.three_rows()[1:]], passes.task.encoder.pad_id)})
+    module, remedy = runner.model.module, "Set --router_aux_loss_coef to 0."
+    inputs = runner.model.inputs({"inputs": padded_inputs([*runner.three_rows()[1:]], runner.task.encoder.pad_id)})
     routers, weights = Routers(module), inputs["attention_mask"].flatten()
     with routers.recording() as recorded, ExitStack() as undo:
         for part in module.modules():
@@ -116,9 +119,12 @@ def _upcast_router_logits(_module: nn.Module, _inputs: Any, output: Any) -> None
         output.router_logits = tree_map_only(Tensor, Tensor.float, output.router_logits)
 
 
-def require_exact_cache(passes: Passes, sampling: Sampling) -> None:
-    """Sample a few tokens with the key-value cache, and refuse a model whose plain pass over them differs."""
-    task, model, comparison = passes.task, passes.model, passes.comparison
+def require_exact_cache(runner: ProbeRunner, sampling: Sampling) -> None:
+    """Refuse a model that gives tokens different probabilities with its key-value cache than without it.
+
+    The test samples a few tokens with the cache, and then scores the same tokens in an ordinary forward pass.
+    """
+    task, model, comparison = runner.task, runner.model, runner.comparison
     prompts = [task.encoder.probe_tokens(length, seed=length) for length in (6, 3)]
     sampler = replace(sampling.sampler(model.module, model.device), ends=(), max_length=_SAMPLED_TOKENS)
     sample = partial(sampler.sample, [Group(prompt, [0, 1]) for prompt in prompts])
@@ -145,7 +151,7 @@ def require_exact_cache(passes: Passes, sampling: Sampling) -> None:
         return torch.stack(seen[1:_SAMPLED_TOKENS], dim=1)
 
     def plain_states() -> Tensor:
-        states = model.supervision(batch).pick(passes.head_states(batch))
+        states = model.supervision(batch).pick(runner.head_states(batch))
         return states[batch["picks"].tolist()].view(len(drawn), _SAMPLED_TOKENS, -1)[:, 1:]
 
     is_exact = comparison.agree(Probe(lambda: sums_of(sample()), sums_of(drawn)), Probe(plain_sums))

@@ -1,4 +1,4 @@
-"""The start-up checks in their order. They run made-up rows through the real model, and return its `FastPaths`.
+"""Runs the start-up checks in order. They test on made-up rows which optimisations are safe for the loaded model.
 
 All ranks call these functions together. docs/checks.md lists the checks.
 """
@@ -9,7 +9,6 @@ from ds_toolkit.checks.images import check_images
 from ds_toolkit.checks.lengths import check_isolation, check_long_pack, check_long_split
 from ds_toolkit.checks.loss import check_loss
 from ds_toolkit.checks.packing import check_packing, check_sharing, without_packing
-from ds_toolkit.checks.passes import Passes
 from ds_toolkit.checks.requirements import (
     require_causal,
     require_exact_cache,
@@ -17,72 +16,87 @@ from ds_toolkit.checks.requirements import (
     require_reward_model,
     require_usual_balancing_loss,
 )
+from ds_toolkit.checks.runner import ProbeRunner
 from ds_toolkit.models.inspect.noise import draws_noise
 from ds_toolkit.ops.loss.fused_loss import fusion_disabled_reason
+from ds_toolkit.tasks.parts.balancing import BalancedCrossEntropy
 from ds_toolkit.tasks.parts.fast_paths import NOT_PACKED, FastPaths
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.task import Task
 
 
-def check_model(passes: Passes) -> FastPaths:
-    """Refuse a model that cannot be trained exactly, and return the fast paths that are exact for it."""
-    task, passes = passes.task, passes.with_paths(FastPaths())
-    if task.generates:
-        passes = check_loss(passes)
-    if task.generates and task.is_causal:
-        require_causal(passes)
-    elif task.is_causal:
-        require_reward_model(passes)
-    elif task.has_tokens and not task.generates:
-        require_independent_rows(passes, passes.outputs, lambda row: passes.outputs([row]))
-    if task.settings.router_aux_loss_coef and task.settings.do_train is not False:
-        require_usual_balancing_loss(passes)
-    if task.can_pack:
-        passes = check_packing(passes)
-    if task.is_causal:
-        passes = check_sharing(passes)
-    if task.encoder.images:
-        passes = check_images(passes, task.encoder.images)
-    if task.sampling:
-        require_exact_cache(passes, task.sampling)
-    return passes.model.paths
+def check_model(runner: ProbeRunner) -> FastPaths:
+    """Run the start-up checks on short rows, and return which optimisations leave the model's results unchanged.
 
-
-def check_lengths(passes: Passes, longest: int, tokens: int) -> FastPaths:
-    """Check the model again on rows of length `longest` and packs of size `tokens`, and return its fast paths."""
-    if not passes.task.has_tokens:
-        return passes.model.paths
-    check_long_split(passes, longest)
-    return check_long_pack(check_isolation(passes, longest), longest, tokens).model.paths
-
-
-def shared_with_teacher(passes: Passes, teacher: FastPaths) -> FastPaths:
-    """Keep only the fast paths that are exact for the teacher too, since both models read the same batches."""
-    reasons = teacher.disabled_reasons
-    if passes.model.paths.packs and not teacher.packs:
-        passes = without_packing(passes, f"in the teacher, {reasons['packed_rows']}")
-    if passes.model.paths.is_on("shared_prefixes") and reasons["shared_prefixes"]:
-        passes = passes.with_reason("shared_prefixes", f"in the teacher, {reasons['shared_prefixes']}")
-    lengths = filter(None, (passes.model.paths.isolation_length, teacher.isolation_length))
-    return replace(passes.model.paths, isolation_length=min(lengths, default=None))
-
-
-def has_noise(passes: Passes) -> bool:
-    """Whether a training pass draws random numbers on this rank, as dropout does.
-
-    The result is false, without a test, unless the task is causal and either needs a deterministic model or has shared
-    prefixes on by default.
+    Raise `UserError` if the toolkit cannot train the model correctly at all.
     """
-    task = passes.task
-    may_share_noise = passes.model.paths.is_on("shared_prefixes") and not task.settings.share_prefixes
-    if not (task.is_causal and (task.is_deterministic or may_share_noise)):
+    task, runner = runner.task, runner.with_paths(FastPaths())
+    if task.generates:
+        runner = check_loss(runner)
+    if task.trains_reward_model:
+        require_reward_model(runner)
+    elif task.is_causal:
+        require_causal(runner)
+    if task.has_tokens and not (task.generates or task.trains_reward_model):
+        require_independent_rows(runner, runner.outputs, lambda row: runner.outputs([row]))
+    if isinstance(task.objective, BalancedCrossEntropy):
+        require_usual_balancing_loss(runner)
+    if task.can_pack:
+        runner = check_packing(runner)
+    if task.is_causal:
+        runner = check_sharing(runner)
+    if task.encoder.images:
+        runner = check_images(runner, task.encoder.images)
+    if task.sampling:
+        require_exact_cache(runner, task.sampling)
+    return runner.model.paths
+
+
+def check_lengths(runner: ProbeRunner, longest: int, tokens: int) -> FastPaths:
+    """Test the model at the run's real sizes, and return the optimisations that are still safe to use.
+
+    `longest` is the length of the longest row, and `tokens` is the size of the largest packed micro-batch.
+    """
+    if not runner.task.has_tokens:
+        return runner.model.paths
+    check_long_split(runner, longest)
+    return check_long_pack(check_isolation(runner, longest), longest, tokens).model.paths
+
+
+def shared_with_teacher(runner: ProbeRunner, teacher: FastPaths) -> FastPaths:
+    """Return the student's optimisations, without packing or prefix sharing if the `teacher` cannot use them.
+
+    The result also has the lower of the two models' limits on the length of a batched row. Both restrictions are needed
+    because the two models read the same batches.
+    """
+    reasons = teacher.disabled_reasons
+    if runner.model.paths.packs and not teacher.packs:
+        runner = without_packing(runner, f"in the teacher, {reasons['packed_rows']}")
+    if runner.model.paths.is_on("shared_prefixes") and reasons["shared_prefixes"]:
+        runner = runner.with_reason("shared_prefixes", f"in the teacher, {reasons['shared_prefixes']}")
+    lengths = filter(None, (runner.model.paths.isolation_length, teacher.isolation_length))
+    return replace(runner.model.paths, isolation_length=min(lengths, default=None))
+
+
+def has_noise(runner: ProbeRunner) -> bool:
+    """Whether a forward pass in training mode draws random numbers on this rank, as dropout does.
+
+    The answer matters only if the task needs a deterministic model, or if prefix sharing is on without the user having
+    asked for it. In all other cases the test is skipped, and the result is false.
+    """
+    task = runner.task
+    may_share_noise = runner.model.paths.is_on("shared_prefixes") and not task.settings.share_prefixes
+    if not (task.is_deterministic or may_share_noise):
         return False
-    batch = passes.collate([task.encoder.probe_row(4)])
-    return draws_noise(passes.model.module, lambda: passes.loss(batch))
+    batch = runner.collate([task.encoder.probe_row(4)])
+    return draws_noise(runner.model.module, lambda: runner.loss(batch))
 
 
 def describe_fast_paths(task: Task, model: LoadedModel) -> dict[str, str | None]:
-    """Map each of the task's fast paths to the reason why it has not been used so far, or to None if it has been."""
+    """Report which optimisations, such as packing or the fused loss, the run has used so far.
+
+    The result maps each optimisation's name to the reason why it is off, or to None if it is in use.
+    """
     paths, reasons = model.paths, dict(model.paths.disabled_reasons)
     if task.can_pack:
         reasons["packed_attention"] = (

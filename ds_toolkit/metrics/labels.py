@@ -11,7 +11,7 @@ from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, LabelSpace
 
 
 def names_for(space: LabelSpace) -> tuple[str, ...]:
-    """Return the names of the metrics that apply to a label space."""
+    """Return the names of the metrics for this kind of labels: single-label, multi-label or regression."""
     if space.problem == SINGLE:
         return ("accuracy", "f1", "auc") if len(space.names) == 2 else ("accuracy", "f1")
     return ("spearman", "pearson") if space.problem == REGRESSION else ("f1", "f1_micro", "accuracy", "auc")
@@ -27,7 +27,10 @@ def correlations(predictions: Any, targets: Any) -> dict[str, float]:
 
 
 def class_scores(space: LabelSpace, probabilities: Any, targets: Any) -> dict[str, float]:
-    """Score predicted class probabilities. With two classes F1 is that of the second, and otherwise macro F1."""
+    """Return the accuracy, the F1 score and, where it is defined, the AUC of predicted class probabilities.
+
+    For binary classification, F1 treats the second class as the positive class. Otherwise it is the macro F1.
+    """
     from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 
     is_binary = space.problem == SINGLE and len(space.names) == 2

@@ -1,4 +1,4 @@
-"""Scores generated text with ROUGE, BLEU and exact match, each from 0 to 100. The text may be in any script."""
+"""Scores generated text with ROUGE, BLEU and exact match, each from 0 to 100, in any writing system."""
 
 import re
 import unicodedata
@@ -34,7 +34,10 @@ def text_scores(predictions: list[str], references: list[str], language: str | N
     english = DefaultTokenizer(use_stemmer=True)
 
     def tokenize(text: str) -> list[str]:
-        """Split a text into words, and stem the ASCII ones. rouge_score's tokenizer drops non-ASCII letters."""
+        """Split a text into words, and stem the ASCII words.
+
+        Other words bypass rouge_score's tokenizer, because it drops non-ASCII letters.
+        """
         return [stem for word in _words_of(text) for stem in (english.tokenize(word) if word.isascii() else [word])]
 
     scorer = RougeScorer(_ROUGE, tokenizer=SimpleNamespace(tokenize=tokenize))
@@ -46,9 +49,9 @@ def text_scores(predictions: list[str], references: list[str], language: str | N
 
 
 def _words_of(text: str) -> list[str]:
-    """Return the text's runs of letters and digits, in lower case.
+    """Split a text into lower-case words, which are runs of letters and digits.
 
-    In scripts without spaces, each character is a word.
+    In writing systems without spaces, such as Chinese, each character counts as a word.
     """
     kept = "".join(char if unicodedata.category(char)[0] in "LMN" else " " for char in text.lower())
     return _OTHER_UNSPACED.sub(r" \g<0> ", _CHINESE.sub(r" \g<0> ", kept)).split()

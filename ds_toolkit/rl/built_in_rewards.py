@@ -1,4 +1,8 @@
-"""The built-in rewards, which give 1 or 0: an exact answer, a final number, and a regular expression."""
+"""The built-in reward functions for GRPO, which each give a completion 1 or 0.
+
+They test whether the completion equals the row's answer, whether the last numbers of the two are equal, or whether the
+completion matches a regular expression.
+"""
 
 import re
 from collections.abc import Callable
@@ -14,7 +18,7 @@ _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:
 
 
 class Rule(NamedTuple):
-    """A built-in reward. `is_correct` takes a completion's text and its row's answer."""
+    """A built-in reward function, which gives 1 if `is_correct(completion, answer)` is true, and otherwise 0."""
 
     is_correct: Callable[[str, str], bool]
     needs_answer: bool
@@ -33,7 +37,10 @@ def _as_text(answer: Any) -> str:
 
 
 def require_number(answer: Any) -> None:
-    """Refuse an answer that has no number for `final_number` to compare with. A missing answer is allowed."""
+    """Raise `BadRowError` if a row's answer contains no number, because the reward `final_number` needs one.
+
+    An answer of None is allowed.
+    """
     if answer is not None and last_number(_as_text(answer)) is None:
         raise BadRowError(
             f"the answer {_as_text(answer)[:40]!r} has no number for final_number to compare with. Write it in digits"

@@ -22,7 +22,7 @@ from ds_toolkit.tokenize.sequences import PlainEncoder
 
 
 class RewardModel:
-    """Scores a prompt with its completion, using the reward model's tokenizer. Every rank holds the whole model."""
+    """Scores a prompt and its completion with a pretrained reward model. Every rank holds a full copy of the model."""
 
     def __init__(self, name: str, settings: Settings) -> None:
         self.name, self.settings = name, second_model_settings(settings, name, load_in_4bit=None)
@@ -44,7 +44,10 @@ class RewardModel:
             self.model = model.to(device).requires_grad_(False).eval()
 
     def _tokens(self, record: dict[str, Any], text: str) -> list[int]:
-        """Encode a prompt and its completion, in the reward model's training format if its folder records one."""
+        """Tokenise the prompt in `record` with the completion `text`, for the reward model.
+
+        If the reward model's folder stores the prompt format that the model was trained with, that format is used.
+        """
         if self.format.prompt_kind is None:
             return self._default_tokens(record, text)
         flags = self.format.flags
@@ -66,7 +69,11 @@ class RewardModel:
         return self._chats.encode(with_system(chat, unicodedata.normalize("NFC", system)))[-1].tokens
 
     def _default_tokens(self, record: dict[str, Any], text: str) -> list[int]:
-        """Encode as TRL does for a reward model: chats through its chat template, and text as the policy read it."""
+        """Tokenise a prompt and its completion as TRL does, for a reward model that has no stored prompt format.
+
+        A chat goes through the reward model's chat template, if there is one. Otherwise the prompt and the completion
+        are joined as plain text.
+        """
         tokenizer: Any = self.source.tokenizer
         if record["turns"] and tokenizer.chat_template:
             return list(tokenizer.apply_chat_template([*record["turns"], turn("assistant", text)], return_dict=False))
@@ -76,16 +83,16 @@ class RewardModel:
         return [*tokens, tokenizer.eos_token_id] if needs_end_token else list(tokens)
 
     def has_room_after(self, record: dict[str, Any]) -> bool:
-        """Return whether a record's prompt and a one-token completion fit within the model's position limit."""
+        """Whether the prompt in `record`, plus a one-token completion, fits the reward model's context length."""
         limit = self.source.position_limit
         return not limit or len(self._tokens(record, "a")) <= limit
 
     @torch.no_grad()
     def score(self, record: dict[str, Any], texts: list[str]) -> list[float]:
-        """Score each text in a separate forward pass.
+        """Return the reward of each completion in `texts`, for the prompt in `record`.
 
-        The texts are not batched, because in a padded batch a classifier finds each row's end by the padding token, and
-        a completion may contain that token.
+        Each completion gets a separate forward pass. In a padded batch, a classifier finds each row's end by looking
+        for the padding token, which would go wrong if a completion contained that token.
         """
         rows, limit = [self._tokens(record, text) for text in texts], self.source.position_limit
         if limit and max(map(len, rows)) > limit:
@@ -95,7 +102,10 @@ class RewardModel:
 
 
 def _as_text(record: dict[str, Any]) -> str:
-    """Return a record's prompt as plain text, ending in the line break that separates a question from its answer."""
+    """Return the prompt in `record` as plain text, to which a completion can be appended.
+
+    A question gets a final line break, which separates it from the answer. A text that is to be continued gets none.
+    """
     if record["turns"]:
         return "".join(f"{message['content']}\n" for message in record["turns"])
     prompt: str = record["prompt"]

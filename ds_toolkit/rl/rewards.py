@@ -34,7 +34,11 @@ _TICK_SECONDS = 0.1
 
 
 class RewardInput(NamedTuple):
-    """One group to score: the location of its row, the row's record, and the completions as texts and tokens."""
+    """One prompt and its sampled completions, as the reward functions need them.
+
+    `place` names the prompt's row for error messages, and `record` holds that row's data. `texts` and `tokens` are the
+    completions, as text and as token ids.
+    """
 
     place: str
     record: dict[str, Any]
@@ -44,7 +48,7 @@ class RewardInput(NamedTuple):
 
 @dataclass
 class Verdict:
-    """A group's rewards, and the columns and metrics that the reward functions logged.
+    """The rewards of one prompt's completions, and the extra columns and metrics that the reward functions logged.
 
     `rewards` is indexed by completion and then by function. It has NaN where a function does not apply.
     """
@@ -55,7 +59,10 @@ class Verdict:
 
 
 class Rewards:
-    """The functions of --reward_funcs. Each gets a whole group in one call, even if several ranks sampled it."""
+    """Loads and calls the reward functions that --reward_funcs names.
+
+    A function gets all completions of one prompt in a single call, even if several ranks sampled them.
+    """
 
     def __init__(self, settings: Settings) -> None:
         names = settings.value("reward_funcs") or []
@@ -80,11 +87,14 @@ class Rewards:
 
     @property
     def need_numbers(self) -> bool:
-        """Whether every answer must have a number in it."""
+        """Whether a reward function, such as `final_number`, requires each row's answer to contain a number."""
         return any(isinstance(function, Rule) and function.needs_number for function in self.functions)
 
     def score(self, groups: Sequence[RewardInput], trainer_state: Any) -> list[Verdict]:
-        """Score these groups. The calls of asynchronous functions all run side by side."""
+        """Call every reward function on each group (one prompt's completions), and return each group's rewards.
+
+        The calls of `async` reward functions all run concurrently.
+        """
         verdicts = [Verdict([[math.nan] * len(self.names) for _ in group.texts]) for group in groups]
         waiting: list[tuple[_Call, asyncio.Task[Any]]] = []
         with ExitStack() as cleanup:
@@ -113,7 +123,10 @@ class Rewards:
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """Return the process's one event loop. An asynchronous client stays bound to the loop that it first ran on."""
+    """Return the event loop on which all `async` reward functions of this process run.
+
+    The loop is reused, because an asynchronous client stays bound to the loop that it first ran on.
+    """
     return asyncio.new_event_loop()
 
 
@@ -144,12 +157,15 @@ def _has_running_loop() -> bool:
 
 
 class _Overdue(BaseException):
-    """A call has run out of time. As a `BaseException`, it passes through a reward function's `except Exception`."""
+    """Raised when a reward function exceeds its time limit.
+
+    It derives from `BaseException`, so that an `except Exception` in the reward function does not catch it.
+    """
 
 
 @dataclass
 class _Call:
-    """One call of one reward function on one group."""
+    """One call of one reward function on one prompt's completions. It builds the arguments and checks the result."""
 
     name: str
     number: int
@@ -193,7 +209,7 @@ class _Call:
             raise self._failure(f"raised {type(error).__name__} ({first_line(error)}){place}", remedy) from error
 
     def store(self, result: Any) -> None:
-        """Check the function's result, and store it in the verdict."""
+        """Check that `result` has a number or None for each completion, and store these rewards in `verdict`."""
         count, remedy = len(self.group.texts), "It must return a number or None for each completion"
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple) or len(values) != count:
@@ -218,11 +234,12 @@ def _is_number(value: Any) -> bool:
 
 @contextmanager
 def _deadline(seconds: float) -> Iterator[None]:
-    """Raise `_Overdue` in the main thread once the block has run for `seconds`, and again every second after that.
+    """Limit the time of a `with` block: raise `_Overdue` in it after `seconds`, and again every second after that.
 
-    The block stays on the main thread and SIGALRM is not used, because libraries that check mathematical answers need
-    both for their own timeouts. A timer thread sends the signal, which interrupts a call that is waiting. No other
-    thread can run while a regular expression is being matched, so the kernel's CPU-time timer sends a signal too.
+    The limit works only on the main thread. It uses neither a worker thread nor SIGALRM, because libraries that check
+    mathematical answers need the main thread and SIGALRM for their timeouts. Instead, a timer thread sends another
+    signal, which interrupts a call that is waiting. That thread cannot run while a regular expression is being matched,
+    so the kernel's CPU-time timer sends a signal too.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -253,7 +270,7 @@ def _deadline(seconds: float) -> Iterator[None]:
 
 
 def _named(name: str, settings: Settings) -> tuple[str, Any]:
-    """Return the name to log and the function, for one entry of --reward_funcs."""
+    """Resolve one entry of --reward_funcs. Return its name for the logs, and its reward function."""
     if isinstance(name, NamedFunction):
         return str(name), name.function
     if rule := rule_named(name):

@@ -1,4 +1,4 @@
-"""What the engine needs to sample completions, score them, and make training rows of them."""
+"""Defines `Sampling`, which holds GRPO's settings for sampling and rewarding completions, and GRPO's batch type."""
 
 from dataclasses import dataclass
 from typing import Any, NotRequired
@@ -18,13 +18,16 @@ from ds_toolkit.tokenize.encoder import Encoder
 
 
 class KeptLogs:
-    """A holder in which the loss stores a micro-batch's log-probabilities, for later steps on the same completions."""
+    """A mutable holder in which the GRPO loss stores a micro-batch's token log-probabilities.
+
+    Later steps on the same completions use them as the old policy's log-probabilities.
+    """
 
     logs: Tensor
 
 
 class RolloutBatch(AnswerBatch):
-    """A batch of prompts with their sampled completions. `train/step/grpo.py` adds the optional keys."""
+    """A GRPO micro-batch of prompts with their sampled completions. `train/step/grpo.py` adds the optional keys."""
 
     # For each row, the number of its completion within the step.
     members: list[Any]
@@ -42,7 +45,7 @@ class RolloutBatch(AnswerBatch):
 
 @dataclass(frozen=True)
 class Sampling:
-    """The part of a task whose rows are prompts, and whose micro-batches are made of their scored completions."""
+    """Holds what GRPO needs to sample and reward completions: the encoder, the rewards and the length limit."""
 
     encoder: Encoder
     rewards: Rewards
@@ -59,14 +62,17 @@ class Sampling:
         )
 
     def text_of(self, completion: Completion) -> str:
-        """Decode a completion for the reward functions. Special tokens stay, except the end token and padding."""
+        """Decode a completion for the reward functions. Special tokens are kept, except the end token and padding."""
         tokens = completion.tokens if completion.is_truncated else completion.tokens[:-1]
         if self.encoder.source.tokenizer is None:
             return self.encoder.decode(tokens)
         return self.encoder.spell([token for token in tokens if token != self.encoder.tokenizer.pad_token_id])
 
     def token_weights(self, lengths: NDArray[np.int64]) -> NDArray[np.float64]:
-        """Return the weight of each completion's tokens in the step's loss, given all completions' learnt lengths."""
+        """Return, for each completion of a step, the weight that each of its tokens has in the loss under --loss_type.
+
+        `lengths` gives each completion's number of tokens that count in the loss.
+        """
         counts = {
             "dapo": np.full(len(lengths), lengths.sum()),
             "grpo": lengths * len(lengths),
@@ -75,7 +81,11 @@ class Sampling:
         return np.asarray((lengths > 0) / counts[str(self.encoder.settings.value("loss_type"))].clip(min=1))
 
     def worst_case_rows(self, rows: Rows, count: int) -> Rows:
-        """Return the `count` longest prompts, each with a group of full-length completions that share no token."""
+        """Return made-up training rows that are as large as any that sampling could produce.
+
+        They are the `count` longest prompts, each with --num_generations completions of the maximum length. A prompt's
+        completions have no prefix in common, so that prefix sharing saves nothing on them.
+        """
         longest = np.resize(np.argsort(-rows.column("source_size"), kind="stable")[:count], count).tolist()
         encoder, size = self.encoder, self.encoder.settings.value("num_generations")
         usual = encoder.usual_length - self.completion_length

@@ -1,1 +1,5 @@
-"""What a model learns. A task composes an encoder, a collator and an objective, and knows no strategy."""
+"""The training tasks, such as supervised fine-tuning, classification and DPO.
+
+A task combines an encoder (records to tokens), a collator (rows to a batch) and an objective (a batch to a loss). Task
+code does not depend on the parallelism strategy.
+"""

@@ -1,4 +1,7 @@
-"""Next-token prediction with a decoder: on all of a plain text, and otherwise on the answers only."""
+"""The task of supervised fine-tuning for a decoder model, by next-token prediction.
+
+The loss covers every token of a plain text. For a prompt with an answer, or a chat, it covers only the answers.
+"""
 
 from dataclasses import replace
 from typing import Self
@@ -6,24 +9,23 @@ from typing import Self
 from ds_toolkit.batching.collate import DecoderCollator
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.records import Source
+from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.parts.balancing import (
     BalancedCrossEntropy,
     BalancingCollator,
     may_define_balancing_loss,
-    require_balancing_loss,
     without_router_loss,
 )
 from ds_toolkit.tasks.parts.cross_entropy import CrossEntropy
-from ds_toolkit.tasks.parts.flags import DecoderFlags
-from ds_toolkit.tasks.parts.generator import TextGenerator
+from ds_toolkit.tasks.parts.generator import DecoderFlags, TextGenerator
 from ds_toolkit.tasks.task import Task
 from ds_toolkit.tokenize.decoder import SupervisedEncoder
 
 
 class CausalLmFlags(DecoderFlags, task="causal_lm"):
-    """The flags of --task causal_lm."""
+    """Lists the general flags, such as --packing, that a run with --task causal_lm accepts."""
 
     accepts = (
         *DecoderFlags.accepts,
@@ -32,7 +34,7 @@ class CausalLmFlags(DecoderFlags, task="causal_lm"):
 
 
 class CausalLM(Task):
-    """Fine-tunes a decoder on texts, pairs or chats."""
+    """Fine-tunes a decoder by next-token prediction, on plain texts, on prompts with answers, or on chats."""
 
     name = "causal_lm"
     flags_class = CausalLmFlags
@@ -49,7 +51,11 @@ class CausalLM(Task):
         encoder = SupervisedEncoder(without_router_loss(source), settings)
         cross_entropy, generator = CrossEntropy(settings.label_smoothing_factor), TextGenerator(encoder)
         if coefficient := settings.router_aux_loss_coef:
-            require_balancing_loss(encoder.source)
+            if not may_define_balancing_loss(encoder.source):
+                raise UserError(
+                    f"A {source.config.model_type} model defines no balancing loss, so --router_aux_loss_coef would do "
+                    "nothing. Drop it."
+                )
             if settings.do_train is not False:
                 balanced = BalancedCrossEntropy(cross_entropy, coefficient)
                 return cls(encoder, BalancingCollator(DecoderCollator(encoder)), balanced, generator)

@@ -1,4 +1,4 @@
-"""Choosing the task for a model and its rows, and building it."""
+"""Chooses a run's task from the flags, the model and the data, and builds that task."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -37,7 +37,10 @@ def choose_task(
     splits: Mapping[str, Source] | None = None,
     metrics: CustomMetrics | None = None,
 ) -> Task:
-    """Build the task that --task names or that follows from the model and the rows, if the model can do it."""
+    """Build the task that --task names. Without that flag, infer the task from the model and the data.
+
+    Raise `UserError` if the model cannot do the task.
+    """
     implied = settings.task or implied_task(source, settings, splits or ({"train": training} if training else {}))
     chosen = implied or USUAL_TASKS[_inferred_head(source, settings, training)]
     task, config = task_class(chosen), source.config
@@ -68,7 +71,11 @@ def choose_task(
 
 
 def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, Source]) -> str | None:
-    """Return the task that follows from a teacher, reward functions, a reward model or preference pairs, if any."""
+    """Return the name of the task that the flags, the model or the data imply, or None if they imply no task.
+
+    A teacher model implies distillation, and reward functions imply GRPO. A reward model, or rows with a chosen and a
+    rejected answer, can imply the reward task or DPO.
+    """
     if settings.value("teacher_model_name_or_path"):
         return "distillation"
     if settings.value("reward_funcs"):
@@ -95,9 +102,9 @@ def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, S
 
 
 def _is_judged(columns: Fields) -> bool:
-    """Whether each row has one answer and a verdict on whether that answer is desirable, as KTO needs.
+    """Whether a file with these columns is data for KTO: each row has one answer, labelled as desirable or not.
 
-    A verdict of 0 or 1, rather than true or false, counts only if the file uses KTO's column names.
+    Labels that are true or false always count. Labels of 0 or 1 count only if the file uses KTO's column names.
     """
     if (label := verdict_column(columns)) is None or has_chosen_and_rejected(columns) or looks_labelled(columns):
         return False

@@ -1,4 +1,4 @@
-"""Distillation: at each target token, the model learns a teacher's distribution over the next token."""
+"""The distillation task: at each target token, the model learns to match a teacher's next-token distribution."""
 
 from dataclasses import dataclass
 from typing import NotRequired, Self
@@ -20,8 +20,7 @@ from ds_toolkit.ops.loss.head_loss import through_head
 from ds_toolkit.tasks.causal_lm import CausalLM
 from ds_toolkit.tasks.parts.balancing import without_router_loss
 from ds_toolkit.tasks.parts.cross_entropy import token_loss
-from ds_toolkit.tasks.parts.flags import DecoderFlags
-from ds_toolkit.tasks.parts.generator import TextGenerator
+from ds_toolkit.tasks.parts.generator import DecoderFlags, TextGenerator
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.parts.objective import Loss, Objective, StepContext
 from ds_toolkit.tasks.task import Task
@@ -29,7 +28,7 @@ from ds_toolkit.tokenize.decoder import SupervisedEncoder
 
 
 class DistillationFlags(DecoderFlags, task="distillation"):
-    """The flags of --task distillation."""
+    """The flags of --task distillation, which name the teacher and choose the divergence to minimise."""
 
     accepts = (*DecoderFlags.accepts, "train_on_inputs", "packing", "dataset_text_field")
 
@@ -39,7 +38,10 @@ class DistillationFlags(DecoderFlags, task="distillation"):
 
 
 class DistillationBatch(TokenBatch):
-    """A batch with the teacher's head and that head's input, from which the loss computes teacher logits in chunks."""
+    """A micro-batch that also holds the teacher's output layer and the hidden states that enter that layer.
+
+    From these two, the loss computes the teacher's logits one chunk at a time.
+    """
 
     # (targets, hidden size): the input of the teacher's head at `positions`. Both keys are absent until the teacher has
     # run, and None on a pipeline stage that does not have the head.
@@ -49,7 +51,10 @@ class DistillationBatch(TokenBatch):
 
 @dataclass(frozen=True)
 class TeacherDivergence(Objective[DistillationBatch]):
-    """The divergence of the model's distribution from the teacher's. See `Divergence` for `beta`."""
+    """The distillation loss: a divergence between the student's and the teacher's next-token distributions.
+
+    A `beta` of 0 gives the forward KL, 1 the reverse KL, and a value between them a Jensen-Shannon divergence.
+    """
 
     teacher: Task
     temperature: float
@@ -96,14 +101,16 @@ class TeacherDivergence(Objective[DistillationBatch]):
         return {"teacher_states": states, "teacher_head": TeacherHead(weight, None, [])}
 
     def facts(self) -> dict[str, str]:
-        kinds = {0.0: "forward KL", 1.0: "reverse KL"}
-        kind = kinds.get(self.beta, f"Jensen-Shannon divergence at beta {self.beta:g}")
+        kind = {0.0: "forward KL", 1.0: "reverse KL"}.get(self.beta, f"Jensen-Shannon divergence at beta {self.beta:g}")
         name = self.teacher.settings.model_name_or_path
         return {"objective": f"{kind} to {name}, at temperature {self.temperature:g}, without dropout"}
 
 
 def _teacher_terms(teacher: LoadedModel, batch: TokenBatch) -> Batch:
-    """Run the teacher up to its head, and return the head and its input at the batch's positions."""
+    """Run the teacher on a batch, without computing its logits, and return two new entries for the batch.
+
+    "teacher_head" is the teacher's output layer. "teacher_states" is that layer's input at the target positions.
+    """
     terms: dict[str, object] = {"teacher_head": None}
 
     def keep(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -117,7 +124,7 @@ def _teacher_terms(teacher: LoadedModel, batch: TokenBatch) -> Batch:
 
 
 class Distillation(Task):
-    """Fine-tunes a decoder on a teacher's predictions for the rows, instead of on the rows' own tokens."""
+    """Fine-tunes a decoder to match a teacher's next-token distributions, instead of the data's actual next tokens."""
 
     name = "distillation"
     flags_class = DistillationFlags
@@ -133,8 +140,10 @@ class Distillation(Task):
         if flags.beta > 1 or not flags.temperature:
             raise UserError("distillation takes a --beta from 0 to 1, and a --temperature above 0. Correct that.")
         encoder = SupervisedEncoder(without_router_loss(source, cls.name), settings)
-        frozen = second_model_settings(encoder.settings, name, load_in_4bit=None)
-        teacher = CausalLM.build(open_second_model(frozen, source, "teacher_model_name_or_path"), frozen, None)
+        teacher_settings = second_model_settings(encoder.settings, name, load_in_4bit=None)
+        teacher = CausalLM.build(
+            open_second_model(teacher_settings, source, "teacher_model_name_or_path"), teacher_settings, None
+        )
         encoder.max_length = min(encoder.max_length, teacher.encoder.max_length)
         objective = TeacherDivergence(teacher, flags.temperature, flags.beta)
         return cls(encoder, DecoderCollator(encoder), objective, TextGenerator(encoder), teacher=teacher)

@@ -1,4 +1,7 @@
-"""Lists the features of a task and its model that `config.exclusions` uses to refuse unsupported combinations."""
+"""Describes a task and a model by their features, such as "is an encoder-decoder" or "has 4-bit weights".
+
+`config.exclusions` refuses a run whose features cannot be combined.
+"""
 
 from ds_toolkit.config import exclusions
 from ds_toolkit.config.exclusions import Feature
@@ -11,7 +14,10 @@ _RECURRENT = {"linear_attention", "conv", "mamba", "hybrid"}
 
 
 def features_of(task: type[Task], source: ModelSource) -> dict[Feature, str]:
-    """Return the features of a task and a model, each with the words that an error message uses for it."""
+    """Return the features of a task and a model that may be incompatible with a flag or a strategy.
+
+    The result maps each feature to the words that name it in an error message.
+    """
     of_task = {exclusions.OWN_PASS: not task.can_be_split, exclusions.WHOLE_ROWS: not task.is_causal}
     if not task.has_tokens:
         return {feature: task.name for feature, is_on in of_task.items() if is_on}

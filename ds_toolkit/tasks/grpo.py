@@ -39,7 +39,7 @@ _TRIED_PROMPTS = 32
 
 
 class GrpoFlags(TaskFlags, task="grpo"):
-    """The flags of --task grpo."""
+    """The flags of --task grpo, which set the reward functions, the sampling of completions and the loss."""
 
     accepts = (
         *("chat_template", "apply_chat_template", "system_prompt", "chat_template_kwargs", "share_prefixes"),
@@ -80,7 +80,7 @@ class GrpoFlags(TaskFlags, task="grpo"):
 
 @dataclass(frozen=True, kw_only=True)
 class _Tempered(Supervision):
-    """Supervision that divides the logits by a temperature before it computes the loss."""
+    """A cross-entropy on target tokens that first divides the logits by a temperature."""
 
     temperature: float
 
@@ -93,7 +93,10 @@ class _Tempered(Supervision):
 
 
 class PromptEncoder(DecoderEncoder):
-    """Encodes prompts to sample from. Each row keeps its record for the reward functions."""
+    """Tokenises the prompts for which GRPO samples completions.
+
+    Each tokenised row also keeps the original columns from the data file, because the reward functions read them.
+    """
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:
         super().__init__(source, settings)
@@ -145,9 +148,10 @@ class PromptEncoder(DecoderEncoder):
             self._require_room_in_reward_models(rows)
 
     def _require_room_in_reward_models(self, rows: Rows) -> None:
-        """Refuse the data if one of the longest prompts does not fit within a reward model's position limit.
+        """Refuse the data if a prompt is too long for a reward model's context length.
 
-        Several prompts are tried, because another prompt may be the longest under the reward model's tokenizer.
+        Several of the longest prompts are checked, not just one, because their lengths come from the trained model's
+        tokenizer, and the reward model's tokenizer may count differently.
         """
         sampled = np.flatnonzero(rows.column("tokens_cut") == 0)
         longest = sampled[np.argsort(-rows.column("source_size")[sampled], kind="stable")[:_TRIED_PROMPTS]].tolist()
@@ -164,7 +168,7 @@ class PromptEncoder(DecoderEncoder):
 
 @dataclass(frozen=True)
 class RolloutCollator:
-    """Lays out prompts with their completions."""
+    """Builds a GRPO micro-batch from rows that each hold a prompt and one sampled completion."""
 
     decoder: DecoderCollator
 
@@ -172,18 +176,19 @@ class RolloutCollator:
         sequences = self.decoder.sequences_of(rows, form)
         labels = np.concatenate([*map(next_tokens, sequences)])
         owners = np.repeat(np.arange(len(sequences)), [row["source_size"] for row in sequences])
-        members = [row.get("number") for row in rows]
-        return RolloutBatch(**self.decoder.answers(sequences, form, labels, owners), members=members)
+        return RolloutBatch(
+            **self.decoder.answers(sequences, form, labels, owners), members=[row.get("number") for row in rows]
+        )
 
 
 class ClippedSurrogate(Objective[RolloutBatch]):
-    """PPO's clipped loss on the completions' tokens, with an optional KL to the model that training started from."""
+    """PPO's clipped loss on the completions' tokens, plus an optional KL penalty against the initial model."""
 
     def __init__(self, flags: GrpoFlags) -> None:
         self.flags, self.extra_passes = flags, 1 if flags.beta else 0
 
     def outputs(self, model: LoadedModel, engine: nn.Module, batch: RolloutBatch) -> Tensor:
-        """Return the log-probability of each completion token at the sampling temperature, row after row."""
+        """Return each completion token's log-probability at the sampling temperature, in one flat tensor."""
         targets = model.supervision(batch)
         if self.flags.temperature != 1:
             targets = _Tempered(**vars(targets), temperature=self.flags.temperature)
@@ -223,7 +228,7 @@ class ClippedSurrogate(Objective[RolloutBatch]):
 
 
 class Grpo(Task[RolloutBatch]):
-    """Samples a group of completions for each prompt, and makes those with higher rewards likelier."""
+    """The GRPO task: samples several completions for each prompt, and makes high-reward completions likelier."""
 
     name = "grpo"
     flags_class = GrpoFlags

@@ -1,4 +1,4 @@
-"""The task of any `torch.nn.Module`, with the caller's loss function and explicit targets."""
+"""The task that trains an arbitrary `torch.nn.Module`, with the user's loss function, inputs and targets."""
 
 import inspect
 import math
@@ -27,7 +27,7 @@ from ds_toolkit.tokenize.encoder import Encoder
 
 
 class ModuleBatch(TypedDict):
-    """A batch of the caller's own data."""
+    """A micro-batch for a plain `torch.nn.Module`: the user's input and target tensors, stacked by row."""
 
     # Tensors, or tuples or dicts of tensors, whose first dimension is the rows.
     inputs: Any
@@ -39,7 +39,11 @@ class ModuleBatch(TypedDict):
 
 @dataclass(frozen=True)
 class ModuleCollator:
-    """Stacks the user's examples into a batch. A rank without rows runs the example `stand_in`, with a weight of 0."""
+    """Stacks the user's examples into a batch.
+
+    Given no examples, it makes a batch of the dummy example `stand_in` with a loss weight of 0, so that an idle rank
+    can still run a forward pass.
+    """
 
     stand_in: Item
 
@@ -51,7 +55,11 @@ class ModuleCollator:
 
 @dataclass(frozen=True)
 class ModuleLoss(Objective[ModuleBatch]):
-    """Calls the module, and then the caller's loss function. `checks.module` finds out how to call both."""
+    """Calls the user's module on a batch, and then the user's loss function on the outputs.
+
+    `checks/module.py` creates this object, after testing how the module takes its inputs and whether the loss function
+    sums or averages.
+    """
 
     function: Callable[[Any, Any], Any]
     # The parameters of the module's `forward`.
@@ -76,7 +84,10 @@ class ModuleLoss(Objective[ModuleBatch]):
         return _in_fp32(engine(*inputs) if isinstance(inputs, tuple | list) else engine(inputs))
 
     def _by_name(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Return the columns that `forward` takes by name, or None if it requires an argument that no column gives."""
+        """Match the input columns to the parameters of the module's `forward`, and return them as keyword arguments.
+
+        Return None if a required parameter has no column of its name, or if `forward` takes none of the columns.
+        """
         arguments = self.signature.values()
         plain = [arg for arg in arguments if arg.kind not in (arg.VAR_POSITIONAL, arg.VAR_KEYWORD)]
         if any(arg.default is arg.empty and arg.name not in inputs for arg in plain):
@@ -85,7 +96,7 @@ class ModuleLoss(Objective[ModuleBatch]):
         return named or (dict(inputs) if any(arg.kind is arg.VAR_KEYWORD for arg in arguments) else None)
 
     def summed(self, outputs: Any, batch: ModuleBatch) -> Tensor:
-        """Return the loss of these outputs, summed over the batch's rows."""
+        """Apply the user's loss function to `outputs`, and return the loss summed over the batch's rows."""
         both = (outputs, _aligned(outputs, batch["targets"]))
         outputs, targets = tree_map_only(Tensor, lambda x: x.to(self.device), both)
         function = self.function.to(self.device) if isinstance(self.function, nn.Module) else self.function
@@ -113,7 +124,7 @@ def _aligned(outputs: Any, targets: Any) -> Any:
 
 @dataclass
 class ModulePredictor(Predictor):
-    """Predicts the module's outputs for each row, and scores them with the caller's metrics."""
+    """Returns a plain module's outputs for each row as predictions, and scores them with the user's metrics."""
 
     metrics: CustomMetrics
     batch_size: int
@@ -138,7 +149,7 @@ class ModulePredictor(Predictor):
 
 
 class ModuleTask(Task[ModuleBatch]):
-    """Trains a plain module. Only `Model` makes this task, so --task does not know it."""
+    """Trains an arbitrary `torch.nn.Module`. It is available through the Python class `Model`, but not as a --task."""
 
     name = "a plain module"
     head = Head.NONE
@@ -160,13 +171,13 @@ class ModuleTask(Task[ModuleBatch]):
 
 
 def _by_row(outputs: Any, rows: int) -> list[Any]:
-    """Split a tree of outputs into one for each row."""
+    """Split a batch's outputs, which may be nested tuples or dicts of tensors, into one such structure per row."""
     leaves, structure = tree_flatten(outputs)
     return [tree_unflatten(row, structure) for row in zip(*(_split(leaf, rows) for leaf in leaves), strict=True)]
 
 
 def _split(value: Any, rows: int) -> list[Any]:
-    """Split one output of the module into a value for each row.
+    """Split one output tensor of a batch along its first dimension, into a list with one array per row.
 
     An output without a row dimension, such as an auxiliary loss, gives None for each row. In a batch of one row, such a
     tensor is returned whole instead, because the module may have squeezed the row dimension away.
@@ -179,7 +190,10 @@ def _split(value: Any, rows: int) -> list[Any]:
 
 
 def stacked(predictions: list[Any]) -> Any:
-    """Join predictions as the module would return them for all rows at once, or in a list if their shapes differ."""
+    """Stack the rows' predictions into tensors, as if the module had run on all rows in one batch.
+
+    An output whose shape differs between rows cannot be stacked, so it becomes a list of tensors.
+    """
 
     def join(*values: Any) -> Any:
         if any(value is None for value in values):

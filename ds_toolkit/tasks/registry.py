@@ -1,4 +1,4 @@
-"""Finding the task that --task names: one of this package's, or the one that a Python file defines."""
+"""Finds the task class that --task names, which is either built in or defined in a user's Python file."""
 
 import importlib
 import pkgutil
@@ -14,7 +14,7 @@ from ds_toolkit.utils.python_files import import_file
 
 
 def _tasks_in(module: ModuleType) -> list[type[Task]]:
-    """Return the subclasses of `Task` that the module itself defines and gives a `name`."""
+    """Return the tasks that a Python module defines: its subclasses of `Task` that set a `name` and train on tokens."""
     own = (value for value in vars(module).values() if isinstance(value, type) and value.__module__ == module.__name__)
     return [task for task in own if issubclass(task, Task) and "name" in vars(task) and task.has_tokens]
 
@@ -27,7 +27,7 @@ def built_in_tasks() -> dict[str, type[Task]]:
 
 @cache
 def task_class(name: str) -> type[Task]:
-    """Return the built-in task of this name, or the task that this Python file defines."""
+    """Return the class of the built-in task called `name`. If `name` is a .py file, return the task that it defines."""
     if name.endswith(".py"):
         own = _tasks_in(import_file(name, "--task"))
         if len(own) != 1:

@@ -1,4 +1,4 @@
-"""Encoder-decoders: summarisation, translation, and any other text to text."""
+"""The task that fine-tunes encoder-decoder models for summarisation, translation or any other text-to-text job."""
 
 import copy
 from dataclasses import dataclass
@@ -21,8 +21,7 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.ops.attention.paired_packing import PairedPack
 from ds_toolkit.tasks.parts.cross_entropy import CrossEntropy
-from ds_toolkit.tasks.parts.flags import LanguageModelFlags
-from ds_toolkit.tasks.parts.generator import TextGenerator
+from ds_toolkit.tasks.parts.generator import LanguageModelFlags, TextGenerator
 from ds_toolkit.tasks.task import Task
 from ds_toolkit.tokenize.delimiters import LITERAL_CONTROL_TOKEN, EndToken
 from ds_toolkit.tokenize.encoder import BLANK_ANSWER, LEARNT, NO_LIMIT, Encoder
@@ -34,13 +33,13 @@ _USUAL_MAX_LENGTH = 512
 
 
 class Seq2SeqFlags(LanguageModelFlags, task="seq2seq"):
-    """The flags of --task seq2seq."""
+    """Lists the general flags, such as --label_smoothing_factor, that a run with --task seq2seq accepts."""
 
     accepts = (*LanguageModelFlags.accepts, "label_smoothing_factor", "dataset_text_field")
 
 
 class Seq2SeqEncoder(Encoder):
-    """Encodes a source for the model's encoder, and a target for its decoder."""
+    """Tokenises each example into source tokens for the model's encoder, and target tokens for the model's decoder."""
 
     prompting: Prompting
 
@@ -57,8 +56,10 @@ class Seq2SeqEncoder(Encoder):
         super().__init__(source, settings, Head.SEQ2SEQ_LM)
         if prefix and "source_prefix" not in settings.given:
             notify(f"The model's prefix for {name} is {settings.source_prefix!r}.")
-        usual = source.position_limit or _usual_length(source.tokenizer)
-        self.max_length = self.length_of("max_length", usual)
+        # For a model without a table of positions, the default is the length at which inference cuts a source.
+        stated = getattr(source.tokenizer, "model_max_length", NO_LIMIT)
+        usual = stated if stated < NO_LIMIT else _USUAL_MAX_LENGTH
+        self.max_length = self.length_of("max_length", source.position_limit or usual)
         self.max_target_length = self.length_of("max_target_length", NO_LIMIT)
         # Multilingual tokenizers, such as mBART's, mark each text with its language.
         self.marks_languages = hasattr(source.tokenizer, "set_tgt_lang_special_tokens")
@@ -125,11 +126,10 @@ class Seq2SeqEncoder(Encoder):
         )
 
     def _tokens(self, text: str, side: str) -> list[int]:
-        tokens: list[int] = self.tokenizer(**{side: text}, verbose=False)["input_ids"]
-        return tokens
+        return list(self.tokenizer(**{side: text}, verbose=False)["input_ids"])
 
     def _bare(self, text: str) -> str:
-        """Return the text without a start or an end token of its own, since the tokenizer adds those."""
+        """Strip a literal start or end token from the text if the tokenizer adds that token anyway."""
         added = self._added_to_source
         if self.tokenizer.bos_token_id in added:
             text = text.removeprefix(self.tokenizer.bos_token)
@@ -140,9 +140,10 @@ class Seq2SeqEncoder(Encoder):
         return self._tokens("", "text")
 
     def _source_tokens(self, pair: Pair) -> tuple[list[int], int]:
-        """Return a source text's tokens, and the number of tokens that were cut from it.
+        """Tokenise a source text, and return its tokens and the number of tokens that truncation removed.
 
-        A source that is too long loses its end. If it ends with a question, it loses its middle instead.
+        A source that is too long loses its end. A source that ends with a question loses its middle instead, so that
+        the question is kept.
         """
         text = self.settings.source_prefix + self._bare(pair.source)
         encoding, cut = self.tokenise(self.max_length, text=text)
@@ -167,7 +168,10 @@ class Seq2SeqEncoder(Encoder):
 
     @cached_property
     def closing_language(self) -> int | None:
-        """The target language's code, if it closes each target and the model moves it to the front, as in mBART."""
+        """The token id of the target language, if the tokenizer puts it at the end of each target, and otherwise None.
+
+        mBART's tokenizer does so, and the model then moves that token to the start of the decoder's input.
+        """
         empty_target = self._tokens("", "text_target") if self.marks_languages else []
         return empty_target[-1] if empty_target and empty_target[0] == self.tokenizer.eos_token_id else None
 
@@ -195,7 +199,10 @@ class Seq2SeqEncoder(Encoder):
 
 @dataclass(frozen=True)
 class Seq2SeqCollator:
-    """Pads sources and targets, or packs each into one sequence."""
+    """Builds an encoder-decoder's micro-batch, in which the sources and the targets are either padded or packed.
+
+    Packing concatenates all sources into one sequence, and all targets into another.
+    """
 
     encoder: Seq2SeqEncoder
 
@@ -204,7 +211,7 @@ class Seq2SeqCollator:
         sources = [row["input_ids"] for row in rows] or [[encoder.pad_id]]
         targets = [row["labels"] or [IGNORED] for row in rows] or [[IGNORED]]
         labels = padded(targets, IGNORED)
-        # mBART starts its decoder from a row's last real label, so a row without any label needs a stand-in.
+        # mBART starts its decoder from a row's last real label, so a row without any label needs a dummy label.
         shown = labels.clone()
         shown[(labels == IGNORED).all(dim=1), 0] = encoder.probe_tokens(1, seed=0)[0]
         for index, target in enumerate(targets):
@@ -223,7 +230,7 @@ class Seq2SeqCollator:
 
 
 class Seq2Seq(Task[TokenBatch]):
-    """Fine-tunes an encoder-decoder on sources and targets."""
+    """Fine-tunes an encoder-decoder to generate each row's target text from the row's source text."""
 
     name = "seq2seq"
     flags_class = Seq2SeqFlags
@@ -235,9 +242,3 @@ class Seq2Seq(Task[TokenBatch]):
     def build(cls, source: ModelSource, settings: Settings, training: Source | None) -> Self:
         encoder, objective = Seq2SeqEncoder(source, settings), CrossEntropy(settings.label_smoothing_factor)
         return cls(encoder, Seq2SeqCollator(encoder), objective, TextGenerator(encoder))
-
-
-def _usual_length(tokenizer: Any) -> int:
-    """Return the length at which a source is cut at inference, for a model without a table of positions."""
-    stated: int = getattr(tokenizer, "model_max_length", NO_LIMIT)
-    return stated if stated < NO_LIMIT else _USUAL_MAX_LENGTH

@@ -1,4 +1,8 @@
-"""A task: what a model learns, as a composition of an encoder, a collator, an objective and a predictor."""
+"""Defines `Task`, the base class of all training tasks.
+
+A task combines an encoder (records to tokens), a collator (rows to a batch), an objective (a batch to a loss) and a
+predictor (rows to predictions and scores).
+"""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -16,25 +20,27 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.rl.sampling import Sampling
 from ds_toolkit.tasks.parts.generator import TextGenerator
 from ds_toolkit.tasks.parts.objective import Objective
-from ds_toolkit.tasks.parts.predictor import Predictor
+from ds_toolkit.tasks.parts.predictor import BasePredictor
 from ds_toolkit.tokenize.encoder import Encoder
 
-# A caller's own scores, by name. Each function takes the predictions as users get them, and the rows' targets.
+# The user's metric functions, by name. Each function takes the predictions as users see them, and the rows' targets.
 CustomMetrics = Mapping[str, Callable[[Any, Any], Any]]
 
 
 @dataclass(frozen=True, eq=False)
 class Task(Generic[B]):
-    """The parts of a task whose micro-batches are of type `B`.
+    """The base class of training tasks. It holds a task's encoder, collator, objective and predictor.
 
-    A subclass states the task's traits as class variables, and composes the parts in `build`.
+    `B` is the type of the task's micro-batches. A subclass describes itself by overriding the class variables, and
+    creates the four parts in `build`.
     """
 
     encoder: Encoder
     collator: Collator[B]
     objective: Objective[B]
-    predictor: Predictor
-    # A second model, as a task of its own. A teacher runs in every step, and a reference only before the first.
+    predictor: BasePredictor
+    # A frozen second model, described by a separate task. A teacher runs in every step. A reference model runs only
+    # before the first step.
     teacher: "Task | None" = None
     reference: "Task | None" = None
     # Set only for a task that trains on the model's own samples, as GRPO does.
@@ -48,7 +54,7 @@ class Task(Generic[B]):
     usual_learning_rate: ClassVar[float] = 5e-5
     # The names of the loss's metrics, which --metric_for_best_model may then name.
     loss_metrics: ClassVar[tuple[str, ...]] = ()
-    # Whether evaluation computes the loss in a pass of its own. Otherwise the predictor's `score` has it.
+    # Whether evaluation computes the loss in a separate pass. Otherwise the predictor's `score` returns the loss.
     has_loss_pass: ClassVar[bool] = True
     # Whether evaluation scores generated text unless --predict_with_generate is false.
     generates_by_default: ClassVar[bool] = False
@@ -59,6 +65,8 @@ class Task(Generic[B]):
     # Whether the model is a decoder and the collator a `DecoderCollator`. Rows can then share their prefixes, and ranks
     # can split a micro-batch's tokens.
     is_causal: ClassVar[bool] = False
+    # Whether the model is a reward model: a decoder that gives each sequence one score, at the sequence's last token.
+    trains_reward_model: ClassVar[bool] = False
     # Whether the collator can pack rows.
     can_pack: ClassVar[bool] = False
     # Whether pipeline stages and tensor parallelism can split the model.
@@ -81,21 +89,24 @@ class Task(Generic[B]):
 
     @classmethod
     def build(cls, source: ModelSource, settings: Settings, training: Source | None) -> Self:
-        """Compose the task for a model. The `training` records may decide something, such as a classifier's labels."""
+        """Create the task and its parts for the model that `source` describes.
+
+        `training` is the raw training data, if there is any. A classifier, for example, reads its classes from it.
+        """
         raise NotImplementedError
 
     @property
     def source(self) -> ModelSource:
-        """The model to load, with the head and the config that the task needs."""
+        """The description of the model to load, with the output head and the config that this task needs."""
         return self.encoder.source
 
     @property
     def settings(self) -> Settings:
-        """The settings with the task's own defaults filled in."""
+        """The run's settings, with this task's defaults filled in."""
         return self.encoder.settings
 
     def with_source(self, source: ModelSource) -> Self:
-        """Return a copy of the task with another `source`, such as a quantised version of the same model."""
+        """Return a copy of the task that loads its model from another `source`, such as a quantised version."""
         encoder = copy.copy(self.encoder)
         encoder.source = source
         return replace(self, encoder=encoder)
@@ -111,20 +122,23 @@ class Task(Generic[B]):
 
     @property
     def generator(self) -> TextGenerator:
-        """The predictor of a task that `generates`."""
+        """The task's predictor, typed as a `TextGenerator`. Use it only if the task generates text."""
         assert isinstance(self.predictor, TextGenerator)
         return self.predictor
 
     @property
     def score_names(self) -> tuple[str, ...]:
-        """The scores that evaluation reports besides the loss, the most important first."""
+        """The names of the metrics that evaluation reports besides the loss, with the most important metric first."""
         return self.sampling.score_names if self.sampling else self.predictor.score_names
 
     def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
-        """Return the predictor's scores, and the custom metrics over the rows that have a target."""
+        """Return the predictor's built-in metrics for these predictions, together with the user's custom metrics.
+
+        The custom metrics see only the rows that have a target.
+        """
         scores = self.predictor.score(predictions, rows)
         if self.custom_metrics:
-            pairs = zip(predictions, map(self.predictor.target_of, rows.take(range(len(rows)))), strict=True)
+            pairs = zip(predictions, map(self.encoder.target_of, rows.take(range(len(rows)))), strict=True)
             known = [(self.predictor.present(found)["prediction"], true) for found, true in pairs if true is not None]
             columns = [list(column) for column in zip(*known, strict=True)]
             scores |= {name: float(metric(*columns)) for name, metric in self.custom_metrics.items() if known}
@@ -134,5 +148,5 @@ class Task(Generic[B]):
         return self.name, self.checksum, self.encoder.identity()
 
     def facts(self) -> dict[str, str]:
-        """Return lines for the overview that a run prints."""
+        """Return the task's entries in the summary that is printed before training, as a map from label to text."""
         return self.encoder.facts() | self.objective.facts() | (self.sampling.facts() if self.sampling else {})

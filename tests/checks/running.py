@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import torch
 
 from ds_toolkit.checks.comparison import Comparison
-from ds_toolkit.checks.passes import Passes
+from ds_toolkit.checks.runner import ProbeRunner
 from ds_toolkit.checks.startup import check_lengths, check_model, describe_fast_paths
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.sources.readers import listed_source
@@ -50,7 +50,7 @@ def check(task, model, order=None, lengths=None):
     ):
         if task.generates:
             task.encoder.adapt_generation(model.module.generation_config)
-        passes = Passes(task, model, Comparison(task.settings))
+        passes = ProbeRunner(task, model, Comparison(task.settings))
         model.paths = check_model(passes)
         if lengths:
             model.paths = check_lengths(passes, *lengths)

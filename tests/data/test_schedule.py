@@ -9,8 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ds_toolkit.batching.groups import Groups
-from ds_toolkit.batching.schedule import Layout, schedule
+from ds_toolkit.batching.schedule import Groups, Layout, schedule
 from ds_toolkit.batching.steps import Position, StepOrder
 from ds_toolkit.data.prefixes import tree_order
 from ds_toolkit.train.step.loader import StepLoader

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ds_toolkit.batching import collate
 from ds_toolkit.checks import packing as packing_checks
-from ds_toolkit.checks import passes as check_passes
+from ds_toolkit.checks import runner as check_runner
 from ds_toolkit.ops.attention import packing
 from ds_toolkit.ops.attention import varlen as attention
 from ds_toolkit.ops.attention.varlen import kernel_disabled_reason, packed_attention
@@ -159,7 +159,7 @@ def test_a_mismatch_turns_packing_off_with_its_reason(monkeypatch):
         inputs, *rest = packing.lay_out(*rows)
         return {"input_ids": inputs["input_ids"]}, *rest
 
-    for module in (collate, check_passes, packing_checks):
+    for module in (collate, check_runner, packing_checks):
         monkeypatch.setattr(module, "lay_out", without_positions)
     passes, _ = verified(tiny.model("gpt2"))
     assert fast_paths(passes)["packed_rows"] == "a packed row would not get its own positions"

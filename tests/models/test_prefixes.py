@@ -142,6 +142,15 @@ def test_noise_is_found_by_running_the_model(kind, changes, is_noisy):
         assert not has_noise(verified(tiny.model(kind, **changes), share_prefixes=True)[0])
 
 
+@pytest.mark.parametrize("rate", [0.0, 0.1])
+def test_noise_is_looked_for_in_a_deterministic_task_that_is_not_causal(rate, monkeypatch):
+    runner, _ = verified(tiny.model("t5", dropout_rate=rate))
+    with torch.no_grad():
+        assert not has_noise(runner)
+        monkeypatch.setattr(type(runner.task), "is_deterministic", True)
+        assert has_noise(runner) == bool(rate)
+
+
 def test_a_new_adapters_dropout_is_noise_although_it_changes_nothing_yet():
     model = add_lora(tiny.model("llama"), ModelSettings(lora_rank=2, lora_dropout=0.1), Head.CAUSAL_LM, in_fp32=True)
     assert has_noise(verified(model)[0])

@@ -9,7 +9,7 @@ import torch
 from ds_toolkit.batching.schedule import Layout
 from ds_toolkit.batching.steps import StepBuilder
 from ds_toolkit.checks.comparison import Comparison
-from ds_toolkit.checks.passes import Passes
+from ds_toolkit.checks.runner import ProbeRunner
 from ds_toolkit.checks.startup import check_lengths, check_model, describe_fast_paths
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.records import Reading
@@ -51,7 +51,7 @@ def shown(task, rows):
 
 def run_checks(task, model):
     """Run the start-up checks on the CPU. The result has the `task`, and the loaded `model` with its fast paths."""
-    passes = Passes(task, LoadedModel(model.eval()), Comparison(task.settings))
+    passes = ProbeRunner(task, LoadedModel(model.eval()), Comparison(task.settings))
     if task.generates:
         task.encoder.adapt_generation(model.generation_config)
     with torch.no_grad():

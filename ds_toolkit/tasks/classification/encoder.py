@@ -1,4 +1,4 @@
-"""Choosing a classifier's labels, and encoding its rows."""
+"""Finds the labels that a classifier is to learn, and tokenises the classifier's rows."""
 
 import copy
 from dataclasses import replace
@@ -25,7 +25,7 @@ from ds_toolkit.utils.notices import notify
 
 
 class ClassificationFlags(TaskFlags, task="classification"):
-    """The flags of --task classification."""
+    """The flags of --task classification, which say how the rows' labels are read."""
 
     accepts = ("text_columns", "label_smoothing_factor")
 
@@ -34,7 +34,7 @@ class ClassificationFlags(TaskFlags, task="classification"):
 
 
 class ClassificationEncoder(LabelledEncoder):
-    """Encodes one text or a pair of texts, with a class, a set of classes or a number as the target."""
+    """Tokenises a row's text or pair of texts, and encodes its target: a class, a set of classes or a number."""
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None) -> None:
         super().__init__(source, settings, Head.CLASSIFIER)
@@ -73,7 +73,7 @@ class ClassificationEncoder(LabelledEncoder):
         return ClassificationFlags.of(self.settings)
 
     def _inherit_flags(self) -> None:
-        """Use the prefix and the label separator that the model was trained with, unless flags replace them."""
+        """Reuse the --source_prefix and --label_separator that the model was trained with, unless they are given."""
         names = ["source_prefix"]
         if self.flags.problem_type in (None, MULTIPLE):
             names.append("label_separator")
@@ -87,7 +87,10 @@ class ClassificationEncoder(LabelledEncoder):
         )
 
     def _choose_labels(self, rows: Source, stored: LabelSpace | None, is_regressor: bool) -> tuple[LabelSpace, bool]:
-        """Return the labels to learn, and whether they need a new head in place of the stored one."""
+        """Choose the labels to train on, from the training rows and the `stored` labels of the model's current head.
+
+        Return the chosen labels, and whether the current head must be replaced by a new head.
+        """
         resumed = self._resumed_space()
         problem = self.flags.problem_type
         columns = self.columns_in(typical_record(rows).fields, rows.name)
@@ -113,16 +116,16 @@ class ClassificationEncoder(LabelledEncoder):
         return space, replaces_head
 
     def _resumed_space(self) -> LabelSpace | None:
-        """Return the labels of the checkpoint that this run resumes, if it resumes a classifier's checkpoint."""
+        """Return the labels of the classifier checkpoint that this run resumes, or None if it resumes none."""
         config = read_model_json(self.source.resumed, "config.json") if self.source.resumed else None
         if not config or not config.get("problem_type"):
             return None
         return stored_head.space_of(config, self.flags.label_separator)
 
     def _fitting(self, head: LabelSpace, found: LabelSpace, is_regressor: bool) -> LabelSpace | None:
-        """Return the labels to train with if the existing `head` is kept, or None if that head cannot learn the rows.
+        """Return the labels to train with if the model's existing head is kept, or None if the head must be replaced.
 
-        `found` are the labels that were found in the rows.
+        `head` describes the labels of the existing head, and `found` describes the labels in the training rows.
         """
         if head.problem != REGRESSION and (kept := stored_head.continued(head, found)):
             return kept

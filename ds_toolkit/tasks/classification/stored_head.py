@@ -1,4 +1,4 @@
-"""Reading the labels of a stored classifier's head, and deciding whether that head can learn the new rows."""
+"""Reads and writes the labels in a classifier's config, and decides whether a saved head suits new training rows."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,7 +14,7 @@ ZERO_OR_ONE = LabelSpace(SINGLE, ("0", "1"), has_one_logit=True)
 
 
 def space_of(config: Mapping[str, Any], separator: str | None) -> LabelSpace:
-    """Return the labels of a classifier's config, which is given as a dictionary."""
+    """Return the labels (the problem type and the class names) that a classifier's config dictionary describes."""
     labels = config.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}
     names = tuple(str(labels[key]) for key in sorted(labels, key=int))
     problem = config.get("problem_type") or (REGRESSION if len(names) == 1 else SINGLE)
@@ -24,7 +24,10 @@ def space_of(config: Mapping[str, Any], separator: str | None) -> LabelSpace:
 
 
 def write_space(config: Any, space: LabelSpace) -> None:
-    """Describe the labels in a config, so that transformers computes the same loss and the same probabilities."""
+    """Write the labels of `space` into a model's config.
+
+    They are written so that plain transformers computes the same loss and the same probabilities as this toolkit.
+    """
     names = [str(name) for name in space.names] or ["score"]
     config.problem_type = space.problem
     if space.has_one_logit:
@@ -38,17 +41,19 @@ def write_space(config: Any, space: LabelSpace) -> None:
 
 
 def is_regressor(config: Mapping[str, Any]) -> bool:
-    """Whether a config says that its head predicts a quantity. A reranker or a reward model predicts log-odds."""
+    """Whether a classifier's config says that the model predicts a quantity.
+
+    The result is false for a reranker or a reward model, because their single output is log-odds.
+    """
     return config.get("problem_type") == REGRESSION and REWARD_LABEL not in (config.get("id2label") or {}).values()
 
 
 def continued(stored: LabelSpace, found: LabelSpace) -> LabelSpace | None:
-    """Return the labels to train with if the `stored` head is kept for rows that have the `found` labels.
+    """Return the labels to train with if a saved classification head is kept for new training rows.
 
-    Return None if keeping the head would change the meaning of one of its logits.
+    `stored` describes the head's classes, and `found` describes the labels in the rows. Return None if keeping the head
+    would change the meaning of one of its logits.
     """
-    if stored.problem == found.problem == REGRESSION:
-        return stored
     indices = [stored.find(name) for name in found.names]
     knows_all = stored.problem == found.problem and None not in indices
     if stored.is_unnamed and len(stored.names) == len(found.names) and not stored.has_one_logit:
@@ -61,7 +66,7 @@ def continued(stored: LabelSpace, found: LabelSpace) -> LabelSpace | None:
 
 
 def on_one_logit(found: LabelSpace, is_regression: bool) -> LabelSpace | None:
-    """Return the labels to train with if the head has a single logit: two classes, or a number to predict.
+    """Return the labels with which a head of a single logit can learn the `found` labels: two classes, or a number.
 
     Return None if one logit cannot represent the `found` labels. With `is_regression`, the labels 0 and 1 are treated
     as numbers and not as two classes.

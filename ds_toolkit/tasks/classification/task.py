@@ -1,4 +1,4 @@
-"""Classification and regression: from one text or a pair of texts to a class, a set of classes or a number."""
+"""The classification task, which maps a text or a pair of texts to a class, a set of classes or a number."""
 
 from dataclasses import dataclass
 from itertools import chain
@@ -41,7 +41,7 @@ class ClassificationBatch(TypedDict):
 
 @dataclass(frozen=True)
 class ClassificationCollator:
-    """Pads the rows, and stacks their targets."""
+    """Builds a classifier's micro-batch, by padding the rows' tokens and stacking the rows' targets."""
 
     encoder: ClassificationEncoder
 
@@ -65,7 +65,7 @@ def _targets(space: LabelSpace, labels: list[list[int]], scores: list[float | No
 
 
 def _losses(space: LabelSpace, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-    """Return each row's loss. Their mean is the loss that transformers' classifiers compute."""
+    """Return each row's loss. The mean of these losses equals the loss that transformers' classifiers compute."""
     if space.problem == SINGLE:
         return cross_entropy(_for_each_class(logits), targets, reduction="none", label_smoothing=smoothing)
     if space.problem == MULTIPLE:
@@ -75,7 +75,10 @@ def _losses(space: LabelSpace, logits: Tensor, targets: Tensor, smoothing: float
 
 @dataclass(frozen=True)
 class ClassificationLoss(Objective[ClassificationBatch]):
-    """Cross-entropy for one class, binary cross-entropy for a set of classes, and squared error for a number."""
+    """Computes cross-entropy for single-label rows, binary cross-entropy for multi-label rows, or squared error.
+
+    Squared error is for regression. `space.problem` says which of the three applies.
+    """
 
     space: LabelSpace
     smoothing: float
@@ -92,24 +95,19 @@ class ClassificationLoss(Objective[ClassificationBatch]):
 
 @dataclass
 class ClassPredictor(Predictor):
-    """Predicts each row's logits, and scores them as classes or as numbers."""
+    """Predicts each row's logits, and scores them with classification metrics or, for regression, correlations."""
 
-    encoder: ClassificationEncoder
-
-    @property
-    def space(self) -> LabelSpace:
-        return self.encoder.space
+    space: LabelSpace
+    # Whether the model's single logit may stand for a binary class, although `space` describes a regression.
+    may_be_binary: bool
 
     @property
     def score_names(self) -> tuple[str, ...]:
-        as_binary = label_metrics.names_for(stored_head.ZERO_OR_ONE) if self.encoder.may_be_binary else ()
+        as_binary = label_metrics.names_for(stored_head.ZERO_OR_ONE) if self.may_be_binary else ()
         return (*label_metrics.names_for(self.space), *as_binary)
 
     def predict(self, model: LoadedModel, rows: list[Row], synced_gpus: bool, beams: int | None = None) -> list[Any]:
         return list(self.outputs(model, rows)[: len(rows)].cpu().numpy())
-
-    def target_of(self, row: Row) -> Any:
-        return self.encoder.target_of(row)
 
     def _probabilities(self, logits: Tensor) -> Any:
         return (_for_each_class(logits).softmax(dim=-1) if self.space.problem == SINGLE else logits.sigmoid()).numpy()
@@ -125,7 +123,7 @@ class ClassPredictor(Predictor):
             return loss
         if self.space.problem == REGRESSION:
             scores = loss | label_metrics.correlations(logits[:, 0].numpy(), targets.numpy())
-            if self.encoder.may_be_binary and set(targets.tolist()) <= {0, 1}:
+            if self.may_be_binary and set(targets.tolist()) <= {0, 1}:
                 both, classes = _for_each_class(logits), targets.long()
                 scores["loss"] = float(cross_entropy(both.double(), classes))
                 scores |= label_metrics.class_scores(stored_head.ZERO_OR_ONE, both.softmax(1).numpy(), classes.numpy())
@@ -143,7 +141,7 @@ class ClassPredictor(Predictor):
 
 
 class Classification(Task[ClassificationBatch]):
-    """Trains a classifier or a regressor."""
+    """The task that trains a model to predict a class, a set of classes or a number for each text or pair of texts."""
 
     name = "classification"
     flags_class = ClassificationFlags
@@ -155,9 +153,14 @@ class Classification(Task[ClassificationBatch]):
         encoder = ClassificationEncoder(source, settings, training)
         collator = ClassificationCollator(encoder)
         objective = ClassificationLoss(encoder.space, settings.label_smoothing_factor)
-        return cls(encoder, collator, objective, ClassPredictor(collator, objective, encoder))
+        return cls(
+            encoder, collator, objective, ClassPredictor(collator, objective, encoder.space, encoder.may_be_binary)
+        )
 
 
 def _for_each_class(logits: Tensor) -> Tensor:
-    """Turn a single logit into two, the first of them 0. Their softmax then equals the single logit's sigmoid."""
+    """Return one logit per class. A binary classifier's single logit x becomes (0, x), and other logits are kept.
+
+    The softmax of (0, x) gives the second class the probability sigmoid(x).
+    """
     return torch.cat([torch.zeros_like(logits), logits], dim=-1) if logits.shape[-1] == 1 else logits

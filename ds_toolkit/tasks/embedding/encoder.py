@@ -1,4 +1,4 @@
-"""Choosing an embedding model's loss from its rows, and encoding those rows."""
+"""Chooses an embedding model's loss from the columns of the training data, and tokenises the rows."""
 
 import json
 import math
@@ -37,7 +37,7 @@ _ROWS_AT_A_TIME = 1000
 
 
 class EmbeddingFlags(TaskFlags, task="embedding"):
-    """The flags of --task embedding."""
+    """The flags of --task embedding, which choose the loss and how token states are pooled into one vector."""
 
     accepts = ("text_columns",)
 
@@ -51,7 +51,10 @@ class EmbeddingFlags(TaskFlags, task="embedding"):
 
 
 class EmbeddingEncoder(LabelledEncoder):
-    """Encodes pairs, triplets, or a query with lists of positives and negatives. A row's texts are concatenated."""
+    """Tokenises an embedding model's rows: pairs, triplets, or a query with lists of positives and negatives.
+
+    The tokens of all of a row's texts are stored end to end, together with each text's length.
+    """
 
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None) -> None:
         super().__init__(source, settings, Head.NONE)
@@ -129,7 +132,10 @@ class EmbeddingEncoder(LabelledEncoder):
             self.space = replace(self.space, bounds=(0, 1) if is_cosine else (min(math.floor(low), 1), math.ceil(high)))
 
     def _require_matches(self, rows: Source, target: str) -> None:
-        """Refuse in-batch negatives on pairs that are labelled as non-matches, unless the run is being resumed."""
+        """Refuse the in-batch negatives loss if the column `target` labels some pairs as not matching.
+
+        That loss treats every pair as a match. A resumed run gets only a notice.
+        """
         sides = as_negative_and_positive(self.survey_column(rows, target, SINGLE, ()).names)
         if sides and not self.source.resumed:
             raise UserError(
@@ -215,7 +221,10 @@ class EmbeddingEncoder(LabelledEncoder):
             self._confirm_change_of_loss(rows)
 
     def _confirm_change_of_loss(self, rows: Rows) -> None:
-        """Require --allow_changes if the toolkit release that wrote the checkpoint had another loss for these rows."""
+        """Require --allow_changes if resuming a checkpoint of an older toolkit release would change the loss.
+
+        Those releases treated a copy of a row's positive as a negative. So the loss changes only if rows share a text.
+        """
         repeats_rows = any(part.passes > 1 for part in rows.each_source)
         if not (repeats_rows or Ranking([*all_row_texts(rows)]).has_copies()):
             return
@@ -268,7 +277,7 @@ def all_row_texts(rows: Rows) -> Iterator[RowTexts]:
 def _counted_copies_as_negatives(checkpoint: str | None) -> bool:
     """Whether the checkpoint comes from a toolkit release that treated copies of a row's positive as negatives.
 
-    Such a checkpoint is recognised by its tokenizer's config, in which those releases stored no input flags.
+    Those releases are recognised by the checkpoint's tokenizer_config.json, which lacks the entry `stored_inputs.KEY`.
     """
     if checkpoint is None:
         return False

@@ -1,11 +1,11 @@
 """Computes the in-batch negatives loss over a whole step, on all ranks (gradient caching, Gao et al. 2021).
 
-Every row's loss depends on every other row's embedding, so no micro-batch can run backward before all are embedded. A
-rank embeds its first micro-batch with an autograd graph, and its other micro-batches without one. The ranks then
-exchange embeddings, and the loss's gradient with respect to them. The other micro-batches run again with the same
-dropout, and each is handed its part of that gradient. If each rank has only one micro-batch, nothing runs twice.
+Every row's loss depends on every other row's embedding, so no backward pass can start until all rows are embedded. Each
+rank first embeds all its micro-batches, and keeps an autograd graph only for the first micro-batch. The ranks then
+exchange the embeddings, and the loss's gradient with respect to the embeddings. Finally each later micro-batch runs
+again, with a graph and the same dropout, and backpropagates its part of that gradient.
 
-A text that is known to match a row's first text is never that row's negative, wherever in the step it stands.
+A text that any row of the step lists as a positive for a query is never used as a negative for that query.
 """
 
 from collections import defaultdict
@@ -25,7 +25,10 @@ from ds_toolkit.distributed.world import World
 
 @dataclass(frozen=True)
 class RowTexts:
-    """The checksums of a row's tokenised texts: its anchor (the query), then its positives, then its negatives."""
+    """Identifies a row's texts by checksums of their tokens, so that copies of a text in other rows can be found.
+
+    The order is the anchor (the query), then the positives, then the negatives. `positives` counts the positives.
+    """
 
     checksums: tuple[int, ...]
     positives: int
@@ -36,10 +39,10 @@ class RowTexts:
 
 
 class Ranking:
-    """A set of rows whose texts serve as each other's negatives.
+    """Computes the in-batch negatives loss for a set of rows, whose texts serve as each other's negatives.
 
-    A row's first text is its anchor, and the other texts of all rows are the candidates. Each anchor must pick out its
-    positives among the candidates. Embeddings are given as (texts, width), row by row.
+    A row's first text is its anchor. All other texts of all rows are the candidates, among which each anchor must pick
+    out its positives. The methods take the embeddings of all texts as (texts, width), in the order of the rows.
     """
 
     def __init__(self, rows: Sequence[RowTexts]) -> None:
@@ -60,11 +63,18 @@ class Ranking:
         return [place for checksum in self.matches[row.checksums[0]] for place in self.places.get(checksum, ())]
 
     def has_copies(self) -> bool:
-        """Whether any row's anchor matches a candidate besides the row's own positives, such as a copy of one."""
+        """Whether any row's anchor matches more candidate texts than the positives that the row itself lists.
+
+        That happens when rows share a text, as when two rows have the same positive.
+        """
         return any(len(self._matching_places(row)) > row.positives for row in self.rows)
 
     def loss(self, embeddings: Tensor, rows: slice, scale: float) -> Tensor:
-        """Sum the loss over these rows. A row's loss is the mean over its positives, each against all negatives."""
+        """Return the in-batch negatives loss, summed over the slice `rows`.
+
+        Each positive of a row gets a cross-entropy against all negatives, and the row's loss is the mean of these
+        terms.
+        """
         numbers = range(len(self.rows))[rows]
         terms = [(number, positive) for number in numbers for positive in range(self.rows[number].positives)]
         anchors = np.array([self.starts[number] for number, _ in terms], np.int64)
@@ -84,7 +94,10 @@ class Ranking:
         return (losses * placed(weights)).sum()
 
     def hits(self, embeddings: Tensor) -> list[bool]:
-        """For each row that has negatives of its own, whether a positive is nearer to the anchor than all of them."""
+        """Return, for each row, whether its anchor is nearer to one of its positives than to all of its negatives.
+
+        Only the negatives that the row itself lists count, and rows that list no negatives are left out.
+        """
         unit, hits = normalize(embeddings, dim=-1), []
         for row, (start, stop) in zip(self.rows, pairwise(self.starts), strict=True):
             negatives = [
@@ -97,10 +110,16 @@ class Ranking:
 
 
 class CachedStep:
-    """One step's embeddings from all ranks, and the loss's gradient with respect to them."""
+    """Holds one optimizer step's embeddings from all ranks, and the loss's gradient with respect to them.
+
+    With this cached gradient, each micro-batch can run its backward pass separately.
+    """
 
     def __init__(self, batches: list[list[RowTexts]], world: World, scale: float) -> None:
-        """Start a step. All ranks must call this. `batches` are the real rows of this rank's micro-batches."""
+        """Gather the checksums of the step's texts from all ranks. All ranks must call this together.
+
+        `batches` has the rows of each of this rank's micro-batches, without dummy rows.
+        """
         self.world, self.scale = world, scale
         shares = world.gather([*chain.from_iterable(batches)])
         self.ranking = Ranking([*chain.from_iterable(shares)])
@@ -122,7 +141,11 @@ class CachedStep:
         return embed(number)[: place.stop - place.start]
 
     def loss(self, embed: Callable[[int], Tensor], number: int) -> Tensor:
-        """Return a tensor whose value is this micro-batch's loss, and whose gradient is that of the whole step."""
+        """Embed micro-batch `number` by calling `embed`, and return a scalar to backpropagate.
+
+        The scalar's value is the loss of this micro-batch's rows. Its gradient with respect to this micro-batch's
+        embeddings is the gradient of the whole step's loss.
+        """
         embeddings = self._embed(embed, number)
         if number == 0:
             self._exchange([embeddings.detach(), *self.later])

@@ -1,4 +1,4 @@
-"""Sentence embeddings, with sentence-transformers' softmax, cosine and in-batch losses."""
+"""The task that trains sentence embeddings, with sentence-transformers' softmax, cosine or in-batch negatives loss."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -62,7 +62,10 @@ class EmbeddingBatch(TypedDict):
 
 @dataclass(frozen=True)
 class EmbeddingCollator:
-    """Pads the first texts apart from the others, since a query is far shorter than its passages."""
+    """Builds an embedding model's micro-batch, in which the rows' first texts are padded apart from their other texts.
+
+    That saves padding, because a first text is usually a query, which is far shorter than its passages.
+    """
 
     encoder: EmbeddingEncoder
 
@@ -89,7 +92,10 @@ class EmbeddingCollator:
 
 @dataclass(frozen=True)
 class EmbeddingLoss(Objective[EmbeddingBatch]):
-    """The loss that the encoder has chosen. `scale` turns cosines into the logits of in-batch negatives."""
+    """Computes the softmax, cosine or in-batch negatives loss of an embedding model, as `encoder.loss` selects.
+
+    For in-batch negatives, the logits are the cosine similarities times `scale`.
+    """
 
     encoder: EmbeddingEncoder
     scale: float
@@ -100,8 +106,8 @@ class EmbeddingLoss(Objective[EmbeddingBatch]):
     def embeddings_and_logits(self, model: LoadedModel, engine: nn.Module, batch: EmbeddingBatch) -> dict[str, Tensor]:
         """Return the batch's embeddings, and the logits of the softmax classifier if the model has one.
 
-        The rows' first texts, their other texts and the head all run within one call of the `engine`, because DDP and
-        DeepSpeed expect one call per micro-batch.
+        The transformer runs once on the rows' first texts and once on their other texts. Both runs and the pooling
+        happen within one call of `engine`, because DDP and DeepSpeed expect one call per micro-batch.
         """
         base, encode, device = base_model(model.module), model.module.forward, model.device
 
@@ -146,13 +152,13 @@ class EmbeddingLoss(Objective[EmbeddingBatch]):
 
 @dataclass
 class EmbeddingPredictor(Predictor):
-    """Predicts the embeddings of each row's texts, and scores them on whatever target the rows have."""
+    """Predicts the embeddings of each row's texts, and computes evaluation metrics from them.
+
+    Class labels give an accuracy, and similarity scores give correlations. Rows with neither are scored on ranking.
+    """
 
     objective: EmbeddingLoss
     score_names = ("spearman", "pearson", "accuracy")
-
-    def target_of(self, row: Row) -> Any:
-        return self.objective.encoder.target_of(row)
 
     def predict(self, model: LoadedModel, rows: list[Row], synced_gpus: bool, beams: int | None = None) -> list[Any]:
         tensors = self.objective.embeddings_and_logits(model, model.module, self.collator(rows, model.batch_format))
@@ -204,7 +210,10 @@ class EmbeddingPredictor(Predictor):
         return scores
 
     def present(self, prediction: Any) -> dict[str, Any]:
-        """Return a single text's embedding, or else the cosine of the row's first text with each of the others."""
+        """Return a row's prediction for the user: the cosine similarity of the row's first text with each later text.
+
+        For a row with a single text, return that text's embedding instead.
+        """
         embeddings = torch.from_numpy(prediction["embeddings"])
         if len(embeddings) == 1:
             return {"prediction": embeddings[0].tolist()}
@@ -212,7 +221,7 @@ class EmbeddingPredictor(Predictor):
 
 
 class Embedding(Task[EmbeddingBatch]):
-    """Trains sentence embeddings."""
+    """The task that trains a model to map each text to one vector, so that similar texts get similar vectors."""
 
     name = "embedding"
     flags_class = EmbeddingFlags

@@ -1,1 +1,1 @@
-"""The parts that several tasks are composed of, and their interfaces."""
+"""The building blocks that tasks share: the interfaces of objectives and predictors, and common implementations."""

@@ -1,10 +1,12 @@
 """Computes the load-balancing loss of a mixture of experts over a whole step, across micro-batches and ranks.
 
-With E experts, the loss is E x sum(f x p). For each expert, f is the share of tokens that chose it and p is its mean
-router probability, both over all layers. f has no gradient, so once f is known, the loss is a sum over tokens. To find
-f, a rank counts the experts' tokens in its first micro-batch during the normal forward pass, and in its other
-micro-batches during an extra pass without gradients. The ranks then add up their counts. If each rank has only one
-micro-batch, nothing runs twice.
+With E experts, the loss is E x sum(f x p). For each expert, f is the share of tokens that chose the expert, and p is
+the expert's mean router probability. Both are taken over all layers. f has no gradient, so once f is known, the loss is
+a sum over tokens, which each micro-batch can compute separately.
+
+To find f, each rank counts how many tokens chose each expert, and the ranks add up their counts. A rank counts its
+first micro-batch during the normal forward pass. It counts its other micro-batches beforehand, in an extra forward pass
+without gradients.
 """
 
 import sys
@@ -23,7 +25,6 @@ from ds_toolkit.batching.collate import DecoderCollator
 from ds_toolkit.compat.deepspeed.autoep import is_autoep_layer
 from ds_toolkit.compat.transformers.private import model_classes, recordable_outputs
 from ds_toolkit.data.rows import Row
-from ds_toolkit.errors import UserError
 from ds_toolkit.models.experts import experts_per_token
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.parts.cross_entropy import CrossEntropy
@@ -33,10 +34,10 @@ from ds_toolkit.utils.notices import notify
 
 
 def without_router_loss(source: ModelSource, task_without_it: str | None = None) -> ModelSource:
-    """Turn off the balancing loss in the model's config, since the model would compute it for each micro-batch.
+    """Turn off a mixture of experts' built-in balancing loss in its config, and return the updated `source`.
 
-    `task_without_it` is the task's name if the task does not compute a balancing loss itself. The user is then told
-    that the loss is off.
+    The built-in loss is computed per micro-batch, so it would make the result depend on how rows are batched. A task
+    that has no replacement for that loss passes its name as `task_without_it`, and the user is then notified.
     """
     config = source.config.get_text_config()
     if not getattr(config, "output_router_logits", False):
@@ -47,28 +48,20 @@ def without_router_loss(source: ModelSource, task_without_it: str | None = None)
     return replace(source, outputs_router_logits=True)
 
 
-def require_balancing_loss(source: ModelSource) -> None:
-    if not may_define_balancing_loss(source):
-        raise UserError(
-            f"A {source.config.model_type} model defines no balancing loss, so --router_aux_loss_coef would do "
-            "nothing. Drop it."
-        )
-
-
 def may_define_balancing_loss(source: ModelSource) -> bool:
-    """Whether the model's code may define a balancing loss.
+    """Whether the model's source code may define a load-balancing loss for a mixture of experts.
 
-    This is always true for remote code, because only the start-up check can tell whether such code has one.
+    The result is always true for a model with remote code, because only running that code can tell.
     """
     model_class = model_classes(source.auto_class).get(type(source.config), None)
     return model_class is None or hasattr(sys.modules[model_class.__module__], "load_balancing_loss_func")
 
 
 class Routers:
-    """A model's routers, as it declares them for `output_router_logits`."""
+    """Finds the router modules of a mixture of experts, records their logits, and computes the balancing loss."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.top_k = model, experts_per_token(model.config)
+        self.top_k = experts_per_token(model.config)
         parts = (module for module in model.modules() if isinstance(module, PreTrainedModel))
         declared = [router for part in parts if (router := (recordable_outputs(part) or {}).get("router_logits"))]
         places = {getattr(router, "target_class", router): getattr(router, "index", 1) for router in declared}
@@ -79,9 +72,10 @@ class Routers:
 
     @contextmanager
     def recording(self) -> Iterator[list[Tensor]]:
-        """Collect each layer's router logits, as (tokens, experts), inside the `with` block.
+        """Yield a list that collects each layer's router logits, as (tokens, experts), during the `with` block.
 
-        The logits are used outside the transformer blocks, because activation checkpointing may run a block again.
+        The hooks only collect the logits. The loss is computed from them outside the transformer blocks, because
+        activation checkpointing may run a block a second time.
         """
         logits: list[Tensor] = []
 
@@ -94,13 +88,20 @@ class Routers:
             yield logits
 
     def choices(self, logits: list[Tensor], weights: Tensor) -> Tensor:
-        """Count the tokens that chose each expert, as (layers, experts). See `BalancedBatch` for the weights."""
+        """Count the tokens that chose each expert, and return the counts as (layers, experts).
+
+        `weights` says how often each token counts: 0 for padding, and more than 1 in a prefix that several rows share.
+        """
         chosen = torch.stack([layer.detach().softmax(dim=-1).topk(self.top_k).indices.flatten() for layer in logits])
         counts = chosen.new_zeros(len(logits), logits[0].shape[-1])
         return counts.scatter_add_(1, chosen, weights.repeat_interleave(self.top_k).expand_as(chosen))
 
     def loss(self, logits: list[Tensor], weights: Tensor, choices: Tensor) -> Tensor:
-        """Return these tokens' part of the loss, given the choices of all tokens."""
+        """Return one micro-batch's contribution to the step's balancing loss.
+
+        `logits` are the micro-batch's router logits, and `weights` says how often each of its tokens counts. `choices`
+        is the number of tokens that chose each expert in the whole step.
+        """
         tokens = choices.sum() / self.top_k
         shares = choices.sum(dim=0) / tokens
         # Multiply and sum by hand, because a matrix product would run in half precision under autocast, or in TF32.
@@ -109,7 +110,7 @@ class Routers:
 
 
 class BalancedBatch(TokenBatch):
-    """A batch with what the balancing loss needs."""
+    """A decoder's micro-batch, with the extra entries that the routers' load-balancing loss needs."""
 
     # (tokens,): for each position of the flattened input, how many rows pass through it. Padding has 0.
     token_weights: Tensor
@@ -120,7 +121,7 @@ class BalancedBatch(TokenBatch):
 
 @dataclass(frozen=True)
 class BalancingCollator:
-    """Adds `token_weights` to a decoder's batches."""
+    """Collates rows for a decoder, and adds `token_weights`: how often each token counts in the balancing loss."""
 
     decoder: DecoderCollator
 
@@ -132,7 +133,10 @@ class BalancingCollator:
 
 @dataclass(frozen=True)
 class BalancedCrossEntropy(Objective[BalancedBatch]):
-    """The cross-entropy, and in training also the balancing loss times a coefficient."""
+    """The loss of a mixture of experts: cross-entropy, plus `coefficient` times the routers' balancing loss.
+
+    Evaluation computes only the cross-entropy.
+    """
 
     cross_entropy: CrossEntropy
     coefficient: float
@@ -153,12 +157,15 @@ class BalancedCrossEntropy(Objective[BalancedBatch]):
 
 
 class BalancedStep:
-    """One step's count of the experts' tokens, and the loss that follows from it."""
+    """Counts how many tokens chose each expert during one optimizer step, and computes the balancing loss from that."""
 
     def __init__(
         self, objective: BalancedCrossEntropy, model: LoadedModel, batches: list[BalancedBatch], context: StepContext
     ) -> None:
-        """Count the experts' tokens in all of this rank's micro-batches but the first."""
+        """Count the tokens that choose each expert in this rank's micro-batches, in a forward pass without gradients.
+
+        The first micro-batch is skipped, because `loss` counts its tokens during its training pass.
+        """
         self.objective, self.model, self.routers, self.world = objective, model, Routers(model.module), context.world
         self.own_items = sum(int(b["counts"].sum()) if "counts" in b else len(b["targets"]) for b in batches)
         # Each micro-batch gets a seed, so that its counting pass and its training pass draw the same random noise.
@@ -178,9 +185,10 @@ class BalancedStep:
         return loss, logits, batch["token_weights"].to(self.world.device, non_blocking=True)
 
     def loss(self, engine: nn.Module, batch: BalancedBatch) -> Loss:
-        """Return a micro-batch's cross-entropy plus its part of the balancing loss.
+        """Return a micro-batch's summed cross-entropy, plus the micro-batch's part of the balancing loss.
 
-        The balancing loss is multiplied by the step's number of items, because the step's loss is divided by it.
+        The balancing loss is multiplied by the step's number of target tokens, because the trainer later divides the
+        whole loss by that number.
         """
         plain, logits, weights = self._run(engine, batch, batch["number"])
         metrics = dict(plain.metrics)

@@ -22,7 +22,10 @@ class CrossEntropy(Objective[TokenBatch]):
 
 
 def token_loss(model: LoadedModel, engine: nn.Module, batch: TokenBatch, targets: Supervision) -> Loss:
-    """Run the batch, sum the loss that `targets` defines, and count the targets that were the likeliest token."""
+    """Run the model on a batch, and return the per-token loss that `targets` defines, summed over the target tokens.
+
+    The metric `mean_token_accuracy` in the result counts the target tokens that were the model's top prediction.
+    """
     with model.attending(batch):
         loss = summed_loss(engine, model.module, model.inputs(batch), targets, model.paths.logit_transform)
     if shard := model.shard_of(batch):

@@ -1,4 +1,7 @@
-"""The optimisations that are exact for one model. The start-up checks find them, and the planner predicts them."""
+"""Defines `FastPaths`, which says which optimisations, such as packing, leave a model's results unchanged.
+
+The start-up checks find that out by running the model. The planner predicts it without loading any weights.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -10,7 +13,10 @@ NOT_PACKED = "rows are not packed"
 
 @dataclass(frozen=True)
 class FastPaths:
-    """What the start-up checks found. The default value has every fast path off."""
+    """Says which optimisations ("fast paths"), such as packing or a chunked loss, can be used with a model.
+
+    The start-up checks fill it in. By default every fast path is off.
+    """
 
     # For each fast path that was checked: why it is off, or None if it is on.
     disabled_reasons: Mapping[str, str | None] = field(default_factory=dict)
@@ -29,7 +35,7 @@ class FastPaths:
         return self.disabled_reasons.get(name, "not checked") is None
 
     def with_reason(self, name: str, reason: str | None) -> "FastPaths":
-        """Return a copy in which this fast path is off for this reason, or on if the reason is None."""
+        """Return a copy with the optimisation `name` turned off for `reason`, or turned on if `reason` is None."""
         return replace(self, disabled_reasons={**self.disabled_reasons, name: reason})
 
     @property
@@ -37,5 +43,5 @@ class FastPaths:
         return self.is_on("packed_rows")
 
     def shares(self, training: bool) -> bool:
-        """Whether a prefix that several rows have in common is computed once."""
+        """Whether a prefix that several rows have in common is computed only once, instead of once per row."""
         return self.packs and self.is_on("shared_prefixes") and not (training and self.is_noisy)

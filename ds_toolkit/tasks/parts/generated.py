@@ -1,4 +1,4 @@
-"""A generated text, together with the reason why it ended."""
+"""Defines `Generated`, which holds a generated text and the reason why its generation stopped."""
 
 from collections.abc import Callable, Sequence
 from itertools import takewhile
@@ -12,7 +12,7 @@ FinishReason = Literal["stop", "length"]
 
 
 class Generated(NamedTuple):
-    """One output of a model."""
+    """One generated text, and whether it stopped by itself ("stop") or at the limit on new tokens ("length")."""
 
     text: str
     finish_reason: FinishReason
@@ -21,7 +21,10 @@ class Generated(NamedTuple):
     def of(
         cls, tokens: list[int], ends: list[int], config: Any, model_config: Any, decode: Callable[[list[int]], str]
     ) -> "Generated":
-        """Decode a sequence's new tokens. `config` is the search's generation config, `model_config` the model's."""
+        """Decode newly generated `tokens` up to the first end token in `ends`, and work out why generation stopped.
+
+        `config` is the generation config that was used, and `model_config` is the model's default generation config.
+        """
         kept = list(takewhile(lambda token: token not in ends, tokens))
         text, room = decode(kept), config.max_new_tokens
         if config.forced_eos_token_id is not None or model_config.forced_eos_token_id is not None:

@@ -1,13 +1,14 @@
-"""The predictor of models that generate text."""
+"""Generates and scores text for evaluation and prediction, and lists the flags of the tasks that generate text."""
 
 import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from transformers import GenerationConfig
 
 from ds_toolkit.batching.collate import padded
+from ds_toolkit.config.task_flags import TaskFlags
 from ds_toolkit.data.images import RowImage, moved, within
 from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.errors import UserError
@@ -16,32 +17,49 @@ from ds_toolkit.models.source import loading
 from ds_toolkit.ops.cast_experts import experts_cast_once
 from ds_toolkit.tasks.parts.generated import Generated
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
-from ds_toolkit.tasks.parts.predictor import Predictor
+from ds_toolkit.tasks.parts.predictor import BasePredictor
 from ds_toolkit.tokenize.decoder import end_tokens
 from ds_toolkit.tokenize.encoder import NO_LIMIT, USUAL_LENGTH, Encoder
 
 _USUAL_NEW_TOKENS = 256
 
 
-class TextGenerator(Predictor):
-    """Generates an answer to each row's prompt, and scores it against the row's own answer."""
+class LanguageModelFlags(TaskFlags):
+    """Lists the general flags, such as --generation_num_beams, that the tasks which generate text accept."""
+
+    accepts: ClassVar[tuple[str, ...]] = (
+        *("max_target_length", "source_lang", "target_lang", "chat_template", "sample_prompt", "sample_every"),
+        *("predict_with_generate", "generation_max_length", "generation_num_beams", "generation_config"),
+    )
+
+
+class DecoderFlags(LanguageModelFlags):
+    """Lists the general flags, such as --system_prompt, that the tasks which generate text with a decoder accept."""
+
+    accepts: ClassVar[tuple[str, ...]] = (
+        *LanguageModelFlags.accepts,
+        *("apply_chat_template", "system_prompt", "chat_template_kwargs", "share_prefixes"),
+    )
+
+
+class TextGenerator(BasePredictor):
+    """Generates an answer to each row's prompt, and scores the generated answer against the row's reference answer."""
 
     def __init__(self, encoder: Encoder, answer_length: int | None = None) -> None:
-        """Set the generator up. An `answer_length` fixes `max_new_tokens`, whatever the rows' answers are."""
-        self.encoder, self.settings = encoder, encoder.settings
+        """Choose the length limits of prompts and answers. A given `answer_length` is used as `max_new_tokens`."""
+        self.encoder, self.settings, self._answer_length = encoder, encoder.settings, answer_length
         self.is_decoder = not encoder.source.config.is_encoder_decoder
         # The position limit for a prompt and its answer together. An encoder-decoder has none, because it has separate
         # positions for each.
         self._positions = (encoder.source.position_limit if self.is_decoder else None) or NO_LIMIT
-        self._answer_length, settings = answer_length, encoder.settings
-        usual = settings.max_target_length or _USUAL_NEW_TOKENS
+        usual = self.settings.max_target_length or _USUAL_NEW_TOKENS
         self._set_lengths(encoder.length_of("generation_max_length", usual))
-        self.generation_config = _read_generation_config(settings.generation_config)
+        self.generation_config = _read_generation_config(self.settings.generation_config)
 
     def _set_lengths(self, new_tokens: int) -> None:
-        """Divide the model's positions between a prompt and its answer.
+        """Divide the model's context length between the prompt and an answer of up to `new_tokens` tokens.
 
-        A prompt of up to `longest_whole_prompt` tokens is read whole. A longer one is cut to `max_prompt_length`.
+        A prompt of up to `longest_whole_prompt` tokens is not truncated. A longer prompt is cut to `max_prompt_length`.
         """
         is_given, max_length = bool(self.settings.generation_max_length), self.encoder.max_length
         self.max_new_tokens = new_tokens if is_given else min(new_tokens, self._positions // 2)
@@ -56,16 +74,17 @@ class TextGenerator(Predictor):
             self.max_new_tokens, self.max_prompt_length = self._answer_length, max(1, max_length - self._answer_length)
 
     def make_room_for_answers(self, longest: int) -> None:
-        """Let generation write an answer of this many tokens, unless a flag limits its length."""
+        """Raise `max_new_tokens` so that an answer of `longest` tokens fits, unless a flag sets the answers' length."""
         if not (self.settings.generation_max_length or self.settings.max_target_length):
             longest = min(longest, self.encoder.longest_target() or longest, USUAL_LENGTH)
             self._set_lengths(max(self.max_new_tokens, longest))
 
     def longest_independent_prompt(self, new_tokens: int | None = None) -> int:
-        """Return the most tokens that a prompt may have without changing the answers to shorter ones in its batch.
+        """Return the length of the longest prompt that can share a batch without changing the other prompts' answers.
 
-        A decoder's batch ends when one text fills the model's positions. LongRoPE also changes the frequencies of a
-        whole batch once one text passes the model's original length.
+        A longer prompt can affect the other prompts in two ways. A decoder stops generating for the whole batch when
+        one text fills the context length. And LongRoPE changes the rotary frequencies of the whole batch once one text
+        exceeds the model's original context length.
         """
         if not self.is_decoder:
             return NO_LIMIT
@@ -88,7 +107,10 @@ class TextGenerator(Predictor):
     def generate(
         self, model: LoadedModel, rows: list[Row], config: Any, synced_gpus: bool, **options: Any
     ) -> list[Generated]:
-        """Return the new text of each sequence that the config asks for. `options` go to transformers' `generate`."""
+        """Generate from the rows' prompts with the generation `config`, and return each output's new text.
+
+        `options` are passed on to transformers' `generate`.
+        """
         encoder, vision, own_config = self.encoder, self.encoder.images, model.module.generation_config
         ends = end_tokens(config) or end_tokens(own_config)
         # Pad finished rows with an end token, because a row that ends at a stop string has no end token of its own.
@@ -116,9 +138,10 @@ class TextGenerator(Predictor):
         return [Generated.of(sequence, ends, config, own_config, encoder.decode) for sequence in new]
 
     def _prompt_of(self, row: Row) -> tuple[list[int], list[RowImage]]:
-        """Return a row's prompt and its images. A prompt that is too long loses its middle, with any image there.
+        """Return the tokens and the images of a row's prompt.
 
-        Its start is kept for the system prompt or the instruction, and its end for the question.
+        A prompt that is too long loses its middle, including any images there. The middle is cut because the start
+        usually holds the system prompt or the instruction, and the end holds the question.
         """
         size, images = row["prompt_size"], row.get("images", [])
         tokens = row["input_ids"][:size] + (row.get("prompt_end") or [])

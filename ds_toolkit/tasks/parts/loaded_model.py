@@ -1,4 +1,4 @@
-"""The model that a rank has loaded, and the ways in which an objective runs it on a batch."""
+"""Defines `LoadedModel`, which holds a rank's model and has the helpers with which a loss runs it on a batch."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -23,9 +23,10 @@ from ds_toolkit.utils import hardware
 
 @dataclass
 class LoadedModel:
-    """A model on this rank, with its fast paths. A job starts with an empty one, which set-up fills in.
+    """Holds this rank's model, its device, and the optimisations (`paths`) that are safe to use with it.
 
-    Wherever a method takes an `engine`, that is the module itself, or DDP or DeepSpeed's engine around it.
+    A job starts with an empty instance, whose fields are set when the model is loaded. The `engine` argument of a
+    method is the object to call: the model itself, or the DDP or DeepSpeed wrapper around the model.
     """
 
     module: Any = None
@@ -41,7 +42,7 @@ class LoadedModel:
 
     @cached_property
     def second(self) -> "LoadedModel":
-        """The teacher or the reference model, which reads batches of the same format."""
+        """The teacher or the reference model that accompanies this model. It is empty until such a model is loaded."""
         return LoadedModel()
 
     @property
@@ -49,7 +50,7 @@ class LoadedModel:
         return BatchFormat(self.paths.packs, self.sequence_shard, self.needs_image)
 
     def inputs(self, batch: ModelBatch) -> dict[str, Any]:
-        """Return the model's keyword arguments for a batch, on its device."""
+        """Return the keyword arguments for the model's forward pass on a batch, moved to the model's device."""
         inputs = self.on_device(batch["inputs"]) | self.pixel_inputs(batch.get("pixels")) | {"use_cache": False}
         return inputs | {"decoder_input_ids": self._decoder_inputs(batch)} if "decoder_labels" in batch else inputs
 
@@ -73,7 +74,10 @@ class LoadedModel:
         return shifted
 
     def shard_of(self, batch: ModelBatch) -> SequenceShard | None:
-        """Return this rank's place among the ranks that split the batch. A padded batch is never split."""
+        """Under sequence parallelism, return the shard that says which of the batch's tokens this rank computes.
+
+        Return None without sequence parallelism, and for a padded batch, because only packed batches are split.
+        """
         return self.sequence_shard if "pack" in batch else None
 
     def attending(self, batch: ModelBatch) -> AbstractContextManager[None]:
@@ -81,12 +85,15 @@ class LoadedModel:
         return rows_of(self.module, batch.get("pack"), self.attention_fallbacks, self.shard_of(batch))
 
     def over_all_tokens(self, batch: ModelBatch, sums: Tensor) -> Tensor:
-        """All-reduce `sums` over the ranks that split this batch's tokens. Without such a split, return `sums`."""
+        """All-reduce `sums` over the sequence-parallel ranks, each of which has only a part of the batch's tokens.
+
+        If the batch is not split among ranks, return `sums` unchanged.
+        """
         shard = self.shard_of(batch)
         return shard.total(sums) if shard else sums
 
     def supervision(self, batch: TokenBatch, smoothing: float = 0.0) -> Supervision:
-        """Return the batch's positions and targets, on the device."""
+        """Return the batch's target tokens and their positions as a `Supervision`, on the model's device."""
         counts = batch["counts"].to(self.device) if "counts" in batch else None
         return Supervision(batch["positions"].to(self.device), batch["targets"].to(self.device), smoothing, counts)
 
@@ -97,7 +104,10 @@ class LoadedModel:
         return logs.to(self.device)
 
     def token_scores(self, engine: nn.Module, batch: ModelBatch) -> tuple[Tensor, Tensor]:
-        """Run a decoder's classifier, and return its head's input and output at every position, not only the last."""
+        """Run a decoder that has a classification head, and apply the head at every position, not only the last.
+
+        Return the hidden states that enter the head, and the head's outputs.
+        """
         base, seen = base_model(self.module), list[tuple[Tensor, Tensor]]()
         head = base.get_submodule(label_layer(base).partition(".")[0])
         with (

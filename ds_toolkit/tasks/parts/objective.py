@@ -17,7 +17,10 @@ from ds_toolkit.tasks.parts.reference_scores import ReferenceScores
 
 
 class Loss(NamedTuple):
-    """A micro-batch's loss and metrics, each summed over its items. The logs show their means."""
+    """A micro-batch's loss and metrics, each summed over the batch's items (target tokens or rows, by task).
+
+    The trainer divides these sums by the step's number of items, so the logs show means.
+    """
 
     total: Tensor
     metrics: Mapping[str, Tensor] = {}
@@ -26,7 +29,10 @@ class Loss(NamedTuple):
 
 
 class StepContext(NamedTuple):
-    """What an objective may use before a step or an evaluation. All ranks must make the same calls."""
+    """Gives an objective access to all rows of an optimizer step or an evaluation, before the micro-batches run.
+
+    Its functions may run collectives, so all ranks must call them in the same order.
+    """
 
     world: World
     # The dataset's rows, and the indices of the rows that make up this step.
@@ -39,7 +45,7 @@ class StepContext(NamedTuple):
 
 
 class Objective(ABC, Generic[B]):
-    """A loss function on micro-batches of type `B`."""
+    """The base class of a task's loss function. `B` is the type of the micro-batches that it takes."""
 
     # The reference model's log-probabilities, if the loss needs them. The engine fills them in before training.
     references: ReferenceScores | None = None
@@ -48,39 +54,48 @@ class Objective(ABC, Generic[B]):
 
     @abstractmethod
     def loss(self, model: LoadedModel, engine: nn.Module, batch: B, *, training: bool) -> Loss:
-        """Call the `engine` once, and return the loss summed over the batch's items."""
+        """Call the model once through `engine`, and return the loss summed over the batch's target tokens or rows."""
 
     def outputs(self, model: LoadedModel, engine: nn.Module, batch: B) -> Any:
-        """Call the `engine` once, and return the model's outputs for the batch's rows, in order.
+        """Call the model once through `engine`, and return its outputs for the batch's rows, in order.
 
-        They serve as predictions and as a reference model's scores, and the start-up checks compare them.
+        These outputs are used as predictions and as a reference model's scores. The start-up checks also compare them.
         """
         raise NotImplementedError
 
     def step_terms(self, model: LoadedModel, context: StepContext) -> Batch:
-        """Return values that depend on all rows of a step or an evaluation. Each micro-batch gets them."""
+        """Return extra batch entries that depend on all rows of a step or an evaluation, such as KTO's baseline.
+
+        `prepare_step` adds these entries to every micro-batch.
+        """
         return {}
 
     def prepare_step(self, model: LoadedModel, batches: list[B], context: StepContext) -> list[B]:
-        """Return this rank's micro-batches with the values from `step_terms` added, before the step runs them.
+        """Return this rank's micro-batches, ready for `loss`. This is called before a step runs any of them.
 
-        A loss that depends on several rows of the step needs this.
+        By default it adds the entries from `step_terms`. Override it if each micro-batch needs different entries.
         """
         terms = self.step_terms(model, context)
         return [with_terms(batch, terms) for batch in batches]
 
     def traced_terms(self, batch: B) -> Batch:
-        """Return made-up values for what a real step adds to a batch, so that the planner can trace the loss."""
+        """Return dummy values for the entries that a real step adds to a batch before it computes the loss.
+
+        The planner needs them, because it traces the loss on a made-up batch without running a real step.
+        """
         return {}
 
     def scored_rows(self, rows: Rows) -> list[Rows]:
-        """Return the tables that the model reads for these rows: the rows themselves, and any derived from them."""
+        """Return all datasets that the model must run on to compute the loss on `rows`.
+
+        Usually that is only `rows`. KTO adds a second dataset, in which each prompt has another row's answer.
+        """
         return [rows]
 
     def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
-        """Return the metrics that are computed from the means of the loss's metrics."""
+        """Return further metrics, computed from `means`, which holds the mean of each metric that `loss` returns."""
         return {}
 
     def facts(self) -> dict[str, str]:
-        """Return lines for the overview that a run prints."""
+        """Return the loss's entries in the summary that is printed before training, as a map from label to text."""
         return {}

@@ -1,4 +1,7 @@
-"""A reference model's log-probabilities. They are stored by each row's checksum, so the rows' order does not matter."""
+"""Stores the log-probabilities that a reference model gives to the rows' answers, for DPO and KTO.
+
+They are looked up by each row's checksum, so the order of the rows does not matter.
+"""
 
 from collections.abc import Sequence
 
@@ -9,7 +12,7 @@ Checksums = NDArray[np.int64]
 
 
 class ReferenceScores:
-    """For each known row, the summed log-probability of each of its answers."""
+    """A table from a row's checksum to the reference model's summed log-probability of each of the row's answers."""
 
     def __init__(self, answers_per_row: int) -> None:
         # Sorted by checksum.
@@ -24,7 +27,10 @@ class ReferenceScores:
         self.scores = np.concatenate([self.scores, scores])[firsts]
 
     def of(self, checksums: Sequence[int | None]) -> NDArray[np.float64]:
-        """Return the scores as (rows, answers). A made-up row has no checksum, and gets zeros."""
+        """Return the stored log-probabilities of the rows with these checksums, as (rows, answers).
+
+        A checksum of None marks a dummy row, which gets zeros.
+        """
         scores = np.zeros((len(checksums), self.scores.shape[1]))
         real = [index for index, checksum in enumerate(checksums) if checksum is not None]
         keys = np.array([checksums[index] for index in real], np.int64)

@@ -24,7 +24,7 @@ from ds_toolkit.tokenize.decoder import DecoderEncoder
 
 
 class DpoFlags(ReferenceFlags, task="dpo"):
-    """The flags of --task dpo."""
+    """The flags of --task dpo, which choose the variant of the loss and the weight of an added supervised loss."""
 
     accepts = (*ReferenceFlags.accepts, "label_smoothing_factor")
 
@@ -35,7 +35,10 @@ class DpoFlags(ReferenceFlags, task="dpo"):
 
 
 class DpoObjective(PreferenceObjective):
-    """Raises the chosen answer's log-ratio to the reference model above the rejected answer's."""
+    """The DPO loss, which pushes the chosen answer's log-ratio above the rejected answer's log-ratio.
+
+    An answer's log-ratio is its log-probability under the trained model, minus that under the reference model.
+    """
 
     reference_answers = 2
 
@@ -83,7 +86,7 @@ class DpoObjective(PreferenceObjective):
 
 
 class Dpo(PreferenceTask):
-    """Trains on pairs, against a reference model."""
+    """The DPO task, which trains on pairs of a chosen and a rejected answer, relative to a frozen reference model."""
 
     name = "dpo"
     flags_class = DpoFlags

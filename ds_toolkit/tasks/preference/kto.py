@@ -1,4 +1,7 @@
-"""Kahneman-Tversky optimisation (Ethayarajh et al. 2024), with its baseline taken over the whole step."""
+"""Kahneman-Tversky optimisation (Ethayarajh et al. 2024).
+
+The loss's KL baseline is estimated over the whole optimizer step, so that it does not depend on the micro-batches.
+"""
 
 from collections.abc import Mapping
 
@@ -31,14 +34,17 @@ from ds_toolkit.utils.notices import notify
 
 
 class KtoFlags(ReferenceFlags, task="kto"):
-    """The flags of --task kto."""
+    """The flags of --task kto, which weight the losses of desirable and of undesirable answers."""
 
     desirable_weight: float = flag(1.0, "the loss weight of rows whose label is true", CHECKED, at_least=0)
     undesirable_weight: float = flag(1.0, "the loss weight of rows whose label is false", CHECKED, at_least=0)
 
 
 class KtoEncoder(DecoderEncoder):
-    """Encodes single answers that are desirable or not. A pair becomes two such rows."""
+    """Tokenises KTO's rows, each of which is a prompt with one answer that is labelled desirable or undesirable.
+
+    A pair of a chosen and a rejected answer becomes two rows: one desirable and one undesirable.
+    """
 
     def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
         columns = by_plain_name(fields)
@@ -90,7 +96,10 @@ class KtoEncoder(DecoderEncoder):
 
 
 class KtoObjective(PreferenceObjective):
-    """Raises the log-ratios of desirable answers to the reference model above a baseline, and lowers the others."""
+    """The KTO loss, which pushes desirable answers' log-ratios above a baseline, and undesirable answers' below it.
+
+    An answer's log-ratio is its log-probability under the trained model, minus that under the reference model.
+    """
 
     reference_answers = extra_passes = 1
 
@@ -102,13 +111,16 @@ class KtoObjective(PreferenceObjective):
         return [rows, self._mismatched_for(rows)]
 
     def _mismatched_for(self, rows: Rows) -> MismatchedRows:
-        """Return each prompt of these rows with another row's answer. The table is made once."""
+        """Return a version of `rows` in which each prompt has another row's answer. The result is cached."""
         if not any(table.matched is rows for table in self._mismatched):
             self._mismatched.append(MismatchedRows.of(rows, self.settings.row_seed, self.encoder.max_length))
         return next(table for table in self._mismatched if table.matched is rows)
 
     def step_terms(self, model: LoadedModel, context: StepContext) -> Batch:
-        """Estimate the baseline: the KL from the reference model, on the step's prompts with other rows' answers."""
+        """Estimate KTO's baseline, which is the KL divergence between the trained model and the reference model.
+
+        The estimate uses all prompts of the step, each paired with another row's answer.
+        """
         sums = torch.zeros(2, dtype=torch.float64, device=model.device)
         with context.forward_only():
             for batch in context.batches_of(self._mismatched_for(context.rows)):
@@ -136,7 +148,7 @@ class KtoObjective(PreferenceObjective):
 
 
 class Kto(PreferenceTask):
-    """Trains on answers that are each desirable or undesirable, against a reference model."""
+    """The KTO task, which trains on answers labelled desirable or undesirable, relative to a frozen reference model."""
 
     name = "kto"
     flags_class = KtoFlags

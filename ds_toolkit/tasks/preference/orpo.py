@@ -28,7 +28,11 @@ class OrpoFlags(PreferenceFlags, task="orpo"):
 
 
 class OrpoObjective(PreferenceObjective):
-    """Learns the prompt and the chosen answer, and raises that answer's odds over the rejected one's."""
+    """The ORPO loss, which is the sum of a supervised term and an odds-ratio term.
+
+    The supervised term is the cross-entropy of the prompt and the chosen answer. The odds-ratio term raises the chosen
+    answer's odds above the rejected answer's odds.
+    """
 
     def step_terms(self, model: LoadedModel, context: StepContext) -> Batch:
         return {"per_token": pairs_per_token(context, "branches", skipped=1)}
@@ -44,10 +48,9 @@ class OrpoObjective(PreferenceObjective):
 
 
 class Orpo(PreferenceTask):
-    """Trains on pairs, without a reference model."""
+    """The ORPO task, which trains on pairs of a chosen and a rejected answer, and needs no reference model."""
 
     name = "orpo"
     flags_class = OrpoFlags
     objective_class = OrpoObjective
     encoder_class = partial(PairEncoder, learns_prompt=True)
-    learns_prompt = True

@@ -1,4 +1,4 @@
-"""The parts of the tasks whose loss is a function of whole answers' log-probabilities: DPO, KTO, ORPO and SimPO."""
+"""The code that DPO, KTO, ORPO and SimPO share. Each of their losses is a function of answers' log-probabilities."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -21,8 +21,7 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.models.load.second_model import open_second_model, second_model_settings
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.parts.balancing import without_router_loss
-from ds_toolkit.tasks.parts.flags import DecoderFlags
-from ds_toolkit.tasks.parts.generator import TextGenerator
+from ds_toolkit.tasks.parts.generator import DecoderFlags, TextGenerator
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.parts.objective import Loss, Objective, StepContext
 from ds_toolkit.tasks.parts.reference_scores import ReferenceScores
@@ -31,12 +30,12 @@ from ds_toolkit.tokenize.decoder import DecoderEncoder
 from ds_toolkit.tokenize.pairs import PairEncoder
 
 REWARD_METRICS = ("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
-# A difference below this share of the log-probabilities is rounding error, as when the model equals the reference.
+# A difference below this fraction of the log-probabilities is rounding error, as when the model equals the reference.
 _TIE = 1e-6
 
 
 class PreferenceFlags(DecoderFlags):
-    """The flags of every preference task."""
+    """The flags that DPO, KTO, ORPO and SimPO all take."""
 
     beta: float = flag(
         0.1, "the scale of the implicit rewards; orpo: the weight of the odds-ratio term", CHECKED | TRACE, at_least=0
@@ -44,7 +43,7 @@ class PreferenceFlags(DecoderFlags):
 
 
 class ReferenceFlags(PreferenceFlags):
-    """The flags of the preference tasks that need a reference model."""
+    """The flags of DPO and KTO, the preference tasks that need a reference model."""
 
     reference_model: str | None = flag(
         None, "the reference model (default: the model that training starts from)", CHECKED | PATH
@@ -52,10 +51,10 @@ class ReferenceFlags(PreferenceFlags):
 
 
 class PreferenceBatch(AnswerBatch):
-    """A batch of rows that each have one answer, or a chosen and a rejected one.
+    """A micro-batch for a preference loss. Each row has one answer (KTO), or a chosen and a rejected answer.
 
-    `owners` gives each target token the number of its sequence. A target token that is not part of an answer gets the
-    number that follows the last sequence's.
+    Each answer with its prompt is one sequence. `owners` gives, for each target token, the index of its sequence. A
+    target token outside all answers, such as a prompt token in ORPO, gets the number of sequences as its index.
     """
 
     # (rows, answers): each answer's count of tokens. It is 0 in a row that only fills the batch.
@@ -71,12 +70,10 @@ class PreferenceBatch(AnswerBatch):
 
 @dataclass(frozen=True)
 class PreferenceCollator:
-    """Lays out each row's answers as sequences of a decoder."""
+    """Builds a preference task's micro-batch, in which each answer with its prompt is one sequence for the decoder."""
 
     decoder: DecoderCollator
     answers_per_row: int
-    # Whether the loss also needs the log-probabilities of the chosen answer's prompt, as ORPO's does.
-    learns_prompt: bool
 
     def __call__(self, rows: list[Row], form: BatchFormat) -> PreferenceBatch:
         count = self.answers_per_row
@@ -92,12 +89,14 @@ class PreferenceCollator:
         )
 
     def _labels(self, sequence: Row, is_chosen: bool) -> list[int]:
-        is_all_learnt = self.learns_prompt and is_chosen and set(sequence["labels"]) != {IGNORED}
+        # ORPO's loss also needs the log-probabilities of the chosen answer's prompt.
+        learns_prompt = isinstance(self.decoder.encoder, PairEncoder) and self.decoder.encoder.learns_prompt
+        is_all_learnt = learns_prompt and is_chosen and set(sequence["labels"]) != {IGNORED}
         return [*sequence["input_ids"][1:], IGNORED] if is_all_learnt else next_tokens(sequence)
 
 
 class Scores(NamedTuple):
-    """The model's log-probabilities of a micro-batch's answers."""
+    """The log-probabilities of a micro-batch's answers, under the trained model and under the reference model."""
 
     # (rows, answers): each answer's summed log-probability, its count of tokens (at least 1), and its summed
     # log-probability under the reference model (0 without one).
@@ -111,32 +110,40 @@ class Scores(NamedTuple):
 
     @property
     def ratios(self) -> Tensor:
-        """The log-ratio of each answer's probability under the model to that under the reference."""
+        """Each answer's log-probability under the trained model, minus that under the reference model."""
         return self.sums - self.reference
 
     def is_positive(self, gaps: Tensor) -> Tensor:
-        """Whether each row's difference of log-probabilities is above zero by more than rounding error."""
+        """Whether each row's difference of log-probabilities in `gaps` exceeds zero by more than rounding error."""
         return gaps > _TIE * self.reference.abs().sum(dim=1)
 
 
 def reward_metrics(rewards: Tensor, is_right: Tensor | None = None) -> dict[str, Tensor]:
-    """Return `REWARD_METRICS` for each pair, from rewards of shape (rows, 2)."""
+    """Return each pair's chosen reward, rejected reward, margin and accuracy, under the names in `REWARD_METRICS`.
+
+    `rewards` is (rows, 2), with the chosen reward first. A pair counts as accurate if its chosen reward is higher,
+    unless `is_right` is given to decide that.
+    """
     chosen, rejected = rewards.detach().unbind(dim=1)
     figures = (chosen, rejected, chosen - rejected, chosen > rejected if is_right is None else is_right)
     return dict(zip(REWARD_METRICS, figures, strict=True))
 
 
 def summed(losses: Tensor, metrics: dict[str, Tensor], is_real: Tensor) -> Loss:
-    """Add up the losses and metrics of the real rows. The values of the other rows may be anything, even NaN."""
+    """Sum the per-row losses and metrics into a `Loss`, over the rows for which `is_real` is true.
+
+    The other rows are dummies, whose values may be anything, even NaN.
+    """
     totals = {name: values.where(is_real, 0).sum() for name, values in metrics.items()}
     return Loss(losses.where(is_real, 0).sum().float(), totals)
 
 
 def pairs_per_token(context: StepContext, column: str, skipped: int = 0) -> float:
-    """Return the step's number of pairs, divided by its number of tokens on the chosen side.
+    """Return the step's number of preference pairs, divided by the number of tokens in their chosen sequences.
 
-    The engine divides a step's loss by the number of pairs, so this factor turns a sum over the chosen tokens into
-    their mean. A pair's number of chosen tokens is the first entry of its `column`, minus `skipped`.
+    The trainer divides a step's loss by the number of pairs. So a sum over the chosen tokens, multiplied by this
+    factor, ends up as a mean over those tokens. A pair's token count is the first entry of its `column`, minus
+    `skipped`.
     """
     rows = context.rows.table.select_columns(["items", column])[context.indices.tolist()]
     counts = [sizes[0] - skipped for sizes, items in zip(rows[column], rows["items"], strict=True) if items]
@@ -144,7 +151,10 @@ def pairs_per_token(context: StepContext, column: str, skipped: int = 0) -> floa
 
 
 class PreferenceObjective(Objective[PreferenceBatch]):
-    """Computes the `Scores` of a batch. A subclass gives the loss as a function of them, in `loss_of`."""
+    """The base class of preference losses. It computes the log-probabilities of a batch's answers, as `Scores`.
+
+    A subclass implements `loss_of`, which turns those log-probabilities into the loss.
+    """
 
     # For a loss that needs a reference model: how many answers each row has.
     reference_answers = 0
@@ -155,7 +165,10 @@ class PreferenceObjective(Objective[PreferenceBatch]):
 
     @abstractmethod
     def loss_of(self, scores: Scores, batch: PreferenceBatch) -> Loss:
-        """Return the loss and the metrics of a micro-batch, summed over its real rows."""
+        """Compute a micro-batch's loss and metrics from its answers' log-probabilities.
+
+        Return them summed over the rows, without the dummy rows that `scores.is_real` marks as false.
+        """
 
     def loss(self, model: LoadedModel, engine: nn.Module, batch: PreferenceBatch, *, training: bool) -> Loss:
         return self.loss_of(self.scores(model, engine, batch), batch)
@@ -181,9 +194,10 @@ class PreferenceObjective(Objective[PreferenceBatch]):
 
 
 def _summed_logs(model: LoadedModel, engine: nn.Module, batch: PreferenceBatch) -> Tensor:
-    """Return the summed log-probability of each answer, followed by one sum for all target tokens outside the answers.
+    """Run the model, and return a vector with the summed log-probability of each answer in the batch.
 
-    The sums are in fp64, since the losses depend on small differences between them.
+    The vector has one extra entry at its end: the sum over the target tokens outside all answers, such as ORPO's prompt
+    tokens. The sums are in fp64, because the losses depend on small differences between them.
     """
     logs = model.log_probabilities(engine, batch, model.supervision(batch)).double()
     tokens, owners = logs.index_select(0, batch["picks"].to(model.device)), batch["owners"].to(model.device)
@@ -191,7 +205,10 @@ def _summed_logs(model: LoadedModel, engine: nn.Module, batch: PreferenceBatch) 
 
 
 class PreferenceTask(Task[PreferenceBatch]):
-    """Trains a decoder to make some answers likelier than others. A subclass names its `objective_class`."""
+    """The base class of the tasks that train a decoder to prefer some answers to others.
+
+    A subclass chooses its loss by setting `objective_class`.
+    """
 
     head = Head.CAUSAL_LM
     is_causal = can_pack = is_deterministic = True
@@ -200,7 +217,6 @@ class PreferenceTask(Task[PreferenceBatch]):
     loss_metrics: ClassVar[tuple[str, ...]] = REWARD_METRICS
     objective_class: ClassVar[type[PreferenceObjective]]
     encoder_class: ClassVar[Callable[..., DecoderEncoder]] = PairEncoder
-    learns_prompt: ClassVar[bool] = False
 
     @classmethod
     def build(cls, source: ModelSource, settings: Settings, training: Source | None) -> Self:
@@ -209,8 +225,10 @@ class PreferenceTask(Task[PreferenceBatch]):
             raise UserError(f"--beta is 0, at which {cls.name} learns no preference. Give a number above 0.")
         encoder = cls.encoder_class(without_router_loss(source, cls.name), settings)
         if name := flags.reference_model:
-            frozen = second_model_settings(encoder.settings, name, load_in_4bit=settings.load_in_4bit)
-            reference = cls.build(open_second_model(frozen, source, "reference_model"), frozen, None)
+            reference_settings = second_model_settings(encoder.settings, name, load_in_4bit=settings.load_in_4bit)
+            reference = cls.build(
+                open_second_model(reference_settings, source, "reference_model"), reference_settings, None
+            )
             encoder.max_length = min(encoder.max_length, reference.encoder.max_length)
-        collator = PreferenceCollator(DecoderCollator(encoder), cls.sequences_per_row, cls.learns_prompt)
+        collator = PreferenceCollator(DecoderCollator(encoder), cls.sequences_per_row)
         return cls(encoder, collator, cls.objective_class(encoder), TextGenerator(encoder), reference=reference)

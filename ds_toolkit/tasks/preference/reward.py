@@ -1,4 +1,7 @@
-"""A reward model: a decoder with one output, trained on pairs with the Bradley-Terry loss."""
+"""The task that trains a reward model, which is a decoder with one scalar output.
+
+It is trained on pairs of a chosen and a rejected answer, with the Bradley-Terry loss.
+"""
 
 import copy
 from dataclasses import dataclass, replace
@@ -38,7 +41,7 @@ from ds_toolkit.utils.notices import notify
 
 
 class RewardFlags(TaskFlags, task="reward"):
-    """The flags of --task reward."""
+    """The flags of --task reward, which trains a reward model."""
 
     accepts = ("chat_template", "apply_chat_template", "system_prompt", "chat_template_kwargs", "share_prefixes")
 
@@ -48,7 +51,10 @@ class RewardFlags(TaskFlags, task="reward"):
 
 
 class RewardEncoder(DecoderEncoder):
-    """Encodes each side of a pair as a whole sequence to score. A test file may have single sequences."""
+    """Tokenises a preference pair for a reward model, as two sequences that each hold the prompt and one answer.
+
+    A row of a test file may have a single sequence instead of a pair.
+    """
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:
         super().__init__(source, settings, Head.CLASSIFIER)
@@ -93,7 +99,7 @@ class RewardEncoder(DecoderEncoder):
 
 
 class RewardBatch(ModelBatch):
-    """A batch of pairs, whose sequences alternate between chosen and rejected."""
+    """A reward model's micro-batch of preference pairs. Its sequences alternate between chosen and rejected."""
 
     # (sequences,): the index, in this rank's flattened input, of the token at which each sequence is scored.
     positions: Tensor
@@ -105,7 +111,10 @@ class RewardBatch(ModelBatch):
 
 @dataclass(frozen=True)
 class RewardCollator:
-    """Lays out the pairs' sequences, and finds each one's last token that is not padding, as transformers does."""
+    """Builds a reward model's micro-batch from preference pairs, and finds the position that scores each sequence.
+
+    As in transformers, that position is the sequence's last token that is not padding.
+    """
 
     decoder: DecoderCollator
 
@@ -124,7 +133,10 @@ class RewardCollator:
 
 @dataclass(frozen=True)
 class BradleyTerry(Objective[RewardBatch]):
-    """Makes the chosen sequence's reward the higher one. `centring` weighs a term that pulls rewards towards zero."""
+    """The Bradley-Terry loss, which pushes the chosen sequence's reward above the rejected sequence's reward.
+
+    `centring` is the weight of a penalty that pulls each pair's mean reward towards zero.
+    """
 
     centring: float
 
@@ -150,12 +162,12 @@ class RewardPredictor(Predictor):
 
 
 class Reward(Task[RewardBatch]):
-    """Trains a decoder to score a whole sequence at its last token."""
+    """The task that trains a reward model: a decoder that outputs one score per sequence, at the last token."""
 
     name = "reward"
     flags_class = RewardFlags
     head = Head.CLASSIFIER
-    is_causal = can_pack = is_deterministic = True
+    is_causal = can_pack = is_deterministic = trains_reward_model = True
     sequences_per_row = 2
     usual_learning_rate = 1e-4
     loss_metrics = REWARD_METRICS

@@ -1,4 +1,7 @@
-"""Simple preference optimisation (Meng et al. 2024), as TRL's CPO trainer has it without its supervised term."""
+"""Simple preference optimisation (Meng et al. 2024).
+
+The loss equals the SimPO loss of TRL's CPO trainer, without that trainer's added supervised term.
+"""
 
 from torch.nn.functional import logsigmoid
 
@@ -16,7 +19,7 @@ from ds_toolkit.tasks.preference.pairs import (
 
 
 class SimpoFlags(PreferenceFlags, task="simpo"):
-    """The flags of --task simpo."""
+    """The flags of --task simpo, which add the target margin to the flags of all preference tasks."""
 
     accepts = (*PreferenceFlags.accepts, "label_smoothing_factor")
 
@@ -24,7 +27,7 @@ class SimpoFlags(PreferenceFlags, task="simpo"):
 
 
 class SimpoObjective(PreferenceObjective):
-    """Makes the chosen answer's mean log-probability higher than the rejected one's, by a margin."""
+    """The SimPO loss, which pushes the chosen answer's mean log-probability a margin above the rejected answer's."""
 
     def loss_of(self, scores: Scores, batch: PreferenceBatch) -> Loss:
         rewards, smoothing = self.beta * scores.sums / scores.lengths, self.settings.label_smoothing_factor
@@ -34,7 +37,7 @@ class SimpoObjective(PreferenceObjective):
 
 
 class Simpo(PreferenceTask):
-    """Trains on pairs, without a reference model."""
+    """The SimPO task, which trains on pairs of a chosen and a rejected answer, and needs no reference model."""
 
     name = "simpo"
     flags_class = SimpoFlags

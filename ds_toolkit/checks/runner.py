@@ -1,4 +1,4 @@
-"""The forward passes on made-up rows that the start-up checks compare."""
+"""Runs the forward passes on made-up rows whose outputs the start-up checks compare."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,12 +9,11 @@ from torch.nn.functional import softplus
 
 from ds_toolkit.batching.batches import TokenBatch, first_targets
 from ds_toolkit.batching.collate import DecoderCollator
-from ds_toolkit.checks.comparison import Comparison
-from ds_toolkit.checks.probe import Probe
+from ds_toolkit.checks.comparison import Comparison, Probe
 from ds_toolkit.compat.torch.private import tree_leaves
 from ds_toolkit.data.rows import Row
 from ds_toolkit.models.load.build import base_model
-from ds_toolkit.ops.attention.packing import lay_out
+from ds_toolkit.ops.attention.packing import Pack, lay_out
 from ds_toolkit.tasks.parts.cross_entropy import CrossEntropy
 from ds_toolkit.tasks.parts.fast_paths import FastPaths
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
@@ -22,20 +21,21 @@ from ds_toolkit.tasks.task import Task
 
 
 @dataclass(frozen=True)
-class Passes:
-    """Runs a task's model for the start-up checks, with a given set of fast paths turned on.
+class ProbeRunner:
+    """Runs a task's model on made-up rows for the start-up checks, with the optimisations in `model.paths` turned on.
 
-    It uses a simple loss, which needs no preference pairs, no second model and no other rows of a step.
+    For language models and reward models it uses a simple loss instead of the task's loss, because the task's loss may
+    need preference pairs, a second model or the other rows of a step.
     """
 
     task: Task
     model: LoadedModel
     comparison: Comparison
 
-    def with_paths(self, paths: FastPaths) -> "Passes":
+    def with_paths(self, paths: FastPaths) -> "ProbeRunner":
         return replace(self, model=replace(self.model, paths=paths))
 
-    def with_reason(self, name: str, reason: str | None) -> "Passes":
+    def with_reason(self, name: str, reason: str | None) -> "ProbeRunner":
         return self.with_paths(self.model.paths.with_reason(name, reason))
 
     def collate(self, rows: list[Row]) -> Any:
@@ -45,20 +45,28 @@ class Passes:
         return collator(rows, self.model.batch_format._replace(needs_image=False))
 
     def loss(self, batch: Any) -> Tensor:
-        """Return a language model's cross-entropy, a function of a reward model's scores, or the task's own loss."""
+        """Run the model on a batch, and return a scalar loss for the start-up checks.
+
+        A language model gets the cross-entropy, and a reward model gets the summed softplus of its scores. Any other
+        model gets its task's loss.
+        """
         objective, model = CrossEntropy() if self.task.generates else self.task.objective, self.model
-        if self.task.is_causal and not self.task.generates:
+        if self.task.trains_reward_model:
             return softplus(objective.outputs(model, model.module, batch)).sum()
         return objective.loss(model, model.module, batch, training=False).total
 
     def outputs(self, rows: list[Row]) -> Any:
-        """Return the outputs of a model that does not generate."""
+        """Run the rows as one batch, and return the objective's outputs, such as a classifier's logits.
+
+        This is only for tasks that do not generate text.
+        """
         return self.task.objective.outputs(self.model, self.model.module, self.collate(rows))
 
     def states(self, lengths: list[int]) -> Tensor:
-        """Return the last hidden states for made-up rows of these lengths.
+        """Run one batch of made-up rows with these lengths, and return the model's last hidden states.
 
-        The checks compare hidden states because the loss of a newly initialised head could hide a change.
+        The checks compare hidden states rather than losses, because a newly initialised output head could hide a
+        change.
         """
         rows, outputs = [*map(self.task.encoder.probe_row, lengths)], list[Any]()
         if self.task.generates:
@@ -74,7 +82,7 @@ class Passes:
     def head_states(self, batch: TokenBatch) -> Tensor:
         """Run the batch, and return the hidden states that enter a language model's output head.
 
-        They are captured at the head, because not every model calls its body as one module.
+        A hook on the head captures them, because some models have no single module that returns these states.
         """
         head, seen = self.model.module.get_output_embeddings(), list[Tensor]()
         with head.register_forward_pre_hook(lambda _head, arguments: seen.append(arguments[0])):
@@ -82,7 +90,10 @@ class Passes:
         return seen[0]
 
     def token_outputs(self, inputs: dict[str, Tensor]) -> Any:
-        """Return a decoder's output for each token of one sequence."""
+        """Run a decoder on one sequence, and return a vector for each token.
+
+        The vectors are a language model's logits, or the hidden states that enter a classifier's head.
+        """
         if self.task.generates:
             return self.model.module(**self.model.inputs({"inputs": inputs})).logits[0].float()
         return self.model.token_scores(self.model.module, {"inputs": inputs})[0][0].float()
@@ -92,16 +103,19 @@ class Passes:
         return Probe(lambda: self.token_outputs({"input_ids": torch.tensor([row])}))
 
     def last_in_pack(self, rows: list[list[int]], shared: list[int]) -> Probe:
-        """Return a `Probe` that packs these rows on this rank, and gives a decoder's outputs for the last row."""
-        (inputs, pack, places), whole = lay_out(rows, shared), replace(self.model, sequence_shard=None)
+        """Return a `Probe` (a repeatable forward pass) that packs these rows, and gives the outputs for the last row.
 
-        def run() -> Any:
-            with whole.attending({"inputs": inputs, "pack": pack}):
-                return self.token_outputs(inputs)[places[-len(rows[-1]) :].tolist()]
+        `shared` gives the number of leading tokens that each row shares with the previous row.
+        """
+        inputs, pack, places = lay_out(rows, shared)
+        return Probe(lambda: self.pack_outputs(inputs, pack)[places[-len(rows[-1]) :].tolist()])
 
-        return Probe(run)
+    def pack_outputs(self, inputs: dict[str, Tensor], pack: Pack) -> Any:
+        """Return a decoder's output for each token of a packed sequence, computed without sequence parallelism."""
+        with replace(self.model, sequence_shard=None).attending({"inputs": inputs, "pack": pack}):
+            return self.token_outputs(inputs)
 
     def three_rows(self) -> tuple[list[int], list[int], list[int]]:
-        """Return two different rows of 6 tokens, and a third of 5."""
+        """Return three made-up lists of token ids, whose lengths are 6, 6 and 5."""
         tokens = self.task.encoder.probe_tokens
         return tokens(6, seed=1), tokens(6, seed=2), tokens(5, seed=3)
