@@ -10,7 +10,7 @@ LONGEST_MESSAGE = 4000
 
 
 class ToolkitError(Exception):
-    """A failure whose message names the cause and the remedy."""
+    """An error that is shown as one message, without a traceback. The message names the cause and the remedy."""
 
     exit_status = 1
     label = "error"
@@ -32,7 +32,7 @@ class OutOfMemoryError(ToolkitError):
 
 
 class NotFiniteError(ToolkitError):
-    """Training has diverged, so its weights are not worth saving."""
+    """Training has diverged to NaN or infinite values, so the weights are not worth saving."""
 
 
 class OtherRankError(ToolkitError):
@@ -53,13 +53,16 @@ class StoppedError(ToolkitError):
 
 
 def shared(error: Exception) -> Exception:
-    """Mark an error as raised by all ranks at the same point, so that collectives are still safe after it."""
+    """Mark an error as one that all ranks raise at the same point, and return the error.
+
+    Code that catches a marked error may still run collectives, because every rank reaches that code.
+    """
     vars(error)["is_shared_by_ranks"] = True
     return error
 
 
 def is_shared(error: BaseException) -> bool:
-    """Return whether all ranks raise this error at the same point, so that collectives are still safe after it."""
+    """Return whether all ranks raise this error at the same point, so that code that catches it may run collectives."""
     return isinstance(error, StoppedError) or "is_shared_by_ranks" in vars(error)
 
 
@@ -85,10 +88,10 @@ def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
 
 
 def _is_misspelling(word: str, known: str) -> bool:
-    """Return whether `word` looks like a mistyped `known`.
+    """Return whether the name `word` looks like a mistyped form of the name `known`.
 
-    Typos, other separators and one missing word count as mistyping. A different word or number does not, because it
-    changes the meaning of a name.
+    Typos, other separators between the name's words, and one missing word count as mistyping. A different word or
+    number does not count, because the user probably meant something else.
     """
     parts, known_parts = (re.findall(r"[^\W\d_]+|\d+", name.casefold()) for name in (word, known))
     if len(parts) != len(known_parts):
@@ -101,7 +104,7 @@ def _is_misspelling(word: str, known: str) -> bool:
 
 
 def require_extra(module: str, extra: str, feature: str = "This task") -> None:
-    """Refuse to go on if an optional dependency is missing, and give the command that installs it."""
+    """Raise a `UserError` if an optional dependency is missing. The message has the command that installs it."""
     if find_spec(module) is None:
         raise UserError(f"{feature} needs {module}, which is not installed. Run `pip install 'ds_toolkit[{extra}]'`.")
 

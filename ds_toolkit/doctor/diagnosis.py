@@ -25,7 +25,10 @@ class Diagnosis:
 
 
 def diagnose(profile: dict[str, Any], strategy: Strategy, global_batch: int, loader_workers: int) -> Diagnosis:
-    """Name the largest overhead of a step, and its fix. `profile` is the result of `bench.profile.profile`."""
+    """Find what a training step loses the most time on besides computing, and say how to fix that.
+
+    `profile` has the step's timings, as `bench.profile.profile` returns them.
+    """
     share = shares(profile["rank_seconds"])
     part = max(("communication", "waiting", "data", "optimizer"), key=share.__getitem__)
     if share[part] < _NOTABLE_SHARE:
@@ -47,7 +50,7 @@ def diagnose(profile: dict[str, Any], strategy: Strategy, global_batch: int, loa
         return Diagnosis("optimizer", f"{finding} the optimizer: {fix}.")
     if part == "communication":
         return Diagnosis("communication", f"{finding} {_communication_advice(profile, strategy, larger_batch)}.")
-    return _waiting(profile, strategy, finding, global_batch, loader_workers)
+    return _waiting(profile, strategy, f"{finding} waiting", global_batch, loader_workers)
 
 
 def _compute_bound(profile: dict[str, Any], strategy: Strategy, share: float) -> Diagnosis:
@@ -74,7 +77,7 @@ def _slow_loader(finding: str, workers: int) -> Diagnosis:
 
 
 def _communication_advice(profile: dict[str, Any], strategy: Strategy, larger_batch: int) -> str:
-    """Say what the ranks exchange under this strategy, and how to spend less time on it."""
+    """Say what the ranks send to each other under this strategy, and how to spend less time on that communication."""
     if strategy.shards_tensors:
         return "the exchange of activations within layers, which needs NVLink: use the pipeline or ZeRO"
     if strategy.has_stages:
@@ -94,16 +97,18 @@ def _communication_advice(profile: dict[str, Any], strategy: Strategy, larger_ba
 
 
 def _waiting(profile: dict[str, Any], strategy: Strategy, finding: str, global_batch: int, workers: int) -> Diagnosis:
-    """Diagnose a step in which ranks mostly wait. The straggler is the rank that waits least."""
+    """Diagnose a step whose largest overhead is ranks waiting for each other.
+
+    The rank that waits least is taken to be the straggler that holds up the other ranks.
+    """
     splits, tokens = profile["rank_seconds"], profile["rank_tokens"]
     straggler = min(range(len(splits)), key=lambda rank: splits[rank]["waiting"])
     others = [rank for rank in range(len(splits)) if rank != straggler]
 
     def excess(part: str) -> float:
-        """Return how many more seconds the straggler spends on this part than the other ranks do on average."""
+        """Return how many more seconds the slowest rank spends on `part` of a step than the other ranks' average."""
         return float(splits[straggler][part] - fmean(splits[rank][part] for rank in others))
 
-    finding = f"{finding} waiting"
     if excess("data") > max(excess("compute"), _NOTABLE_SHARE * sum(splits[straggler].values())):
         return _slow_loader(f"{finding} for rank {straggler} to load its data", workers)
     if strategy.is_naive:
@@ -137,7 +142,11 @@ def _waiting(profile: dict[str, Any], strategy: Strategy, finding: str, global_b
 
 
 def device_warnings(devices: list[dict[str, Any]], idle_gpus: list[int], stray_gpus: list[list[int]]) -> Iterator[str]:
-    """Yield warnings about slow, idle or accidentally used devices. `devices` and `stray_gpus` are indexed by rank."""
+    """Yield warnings about devices that are slow, idle, partly occupied, or used by the wrong rank.
+
+    `devices` has the measurements of each rank's device. `stray_gpus` lists, for each rank, the GPUs on which the rank
+    has allocated memory although they are not assigned to it.
+    """
     if idle_gpus:
         yield f"Idle: GPU {', '.join(map(str, idle_gpus))}. Start a rank on each with --devices or a launcher."
     kinds = sorted({f"{device['name']} ({words.size(device['memory_bytes'])})" for device in devices})

@@ -24,7 +24,10 @@ _TIMED_STEPS = 2
 
 
 def examine(context: RunContext, has_job: bool) -> dict[str, Any]:
-    """Check the installation and the devices, and time a few steps of the job if there is one."""
+    """Run `ds-toolkit doctor` on this rank: print the findings, and return them as a dict.
+
+    The doctor checks the installation and the devices. If `has_job` is true, it also times a few training steps.
+    """
     settings, world, screen = context.settings, context.world, context.screen
     checks: list[Check] = world.on_main(lambda: check_installation(world.device))
     screen.facts({check.name: ("" if check.status == "ok" else f"{check.status}: ") + check.detail for check in checks})
@@ -54,11 +57,10 @@ def examine(context: RunContext, has_job: bool) -> dict[str, Any]:
             **measured,
             **asdict(diagnose(measured, strategy, settings.global_batch_size, workers)),
         }
+        _show(job, screen)
     busy = {device.index for devices in world.gather(used) for device in devices}
     idle = [gpu.index for gpu in hardware.visible_gpus() if gpu.index not in busy and not settings.use_cpu]
     warnings = list(device_warnings(survey["devices"], idle, job["stray_gpus"] if job else []))
-    if job:
-        _show(job, screen)
     fp16 = _fp16_report(survey["devices"], forecasts[0] if forecasts else None) if considers_fp16 else None
     if fp16:
         screen.facts({"fp16": fp16["message"]})
@@ -79,7 +81,10 @@ def _lacks_bf16(world: World) -> bool:
 
 
 def _fp16_report(devices: list[dict[str, Any]], forecast: Forecast | None) -> dict[str, Any]:
-    """Report the speed-up from --fp16: measured for matrix products, and predicted for the job if there is one."""
+    """Return the doctor's findings on --fp16: the measured speed-up of matrix products, and advice for the user.
+
+    If the doctor was given a training job, the findings also have that job's predicted speed-up.
+    """
     speedup = min(device["matmul_flops"]["fp16"] / device["matmul_flops"]["fp32"] for device in devices)
     gain = forecast.fp16 if forecast else None
     return {"matmul_speedup": speedup, "job": gain, "message": fp16_advice(gain) if gain else matmul_advice(speedup)}

@@ -20,7 +20,7 @@ _MIN_SHARED_MEMORY = 2**30
 
 @dataclass(frozen=True)
 class Check:
-    """The result of one check."""
+    """The result of one check of the installation, such as whether there is a C++ compiler."""
 
     name: str
     # "warning" means that a feature is unavailable or slow. "failed" means that training cannot start.
@@ -30,10 +30,15 @@ class Check:
 
 def check_installation(device: torch.device) -> list[Check]:
     versions = ", ".join(f"{name} {version}" for name, version in hardware.versions().items())
-    checks = [Check("versions", "ok", versions), *_devices(), _compiler()]
-    if device.type == "cuda":
-        checks.append(_triton(device))
-    return [*checks, *_deepspeed(), _shared_memory(), _locks()]
+    return [
+        Check("versions", "ok", versions),
+        *_devices(),
+        _compiler(),
+        *([_triton(device)] if device.type == "cuda" else []),
+        *_deepspeed(),
+        _shared_memory(),
+        _locks(),
+    ]
 
 
 def _devices() -> Iterator[Check]:

@@ -1,7 +1,8 @@
-"""Choose the token budget of a micro-batch, unless the user has set the micro-batch size.
+"""Choose a micro-batch's token budget: the largest number of tokens that one micro-batch may have.
 
-The budget starts at 8 rows of the usual length, regardless of the longest row in the data. It is then lowered until the
-run is predicted to fit. A row that exceeds the budget gets a micro-batch to itself. The budget affects memory and
+The planner chooses the budget only if the user has not set the micro-batch size. The budget starts at the tokens of 8
+rows of an assumed typical length, regardless of the longest row in the data. The budget is then lowered until the run
+is predicted to fit in memory. A row that exceeds the budget gets a micro-batch to itself. The budget affects memory and
 speed, but never the training result.
 """
 
@@ -14,12 +15,15 @@ from ds_toolkit.train.job import is_budget_open, usual_sizes
 
 # Predicted speeds within this fraction of each other count as a tie, and the simpler strategy wins.
 SPEED_TIE = 0.05
-# Options that only add speed may fill a device up to this fraction of its memory.
+# An option that spends memory on speed is turned on only if at most this fraction of the memory is then in use.
 COMFORTABLE_FILL = 0.8
 
 
 def with_initial_budget(planner: Planner, settings: Settings) -> Settings:
-    """Return the settings with the token budget that the planner tries first."""
+    """Return the settings with the number of tokens per micro-batch that the planner tries first.
+
+    The settings are returned unchanged if they already have such a limit, or if the user has set the micro-batch size.
+    """
     if settings.micro_batch_tokens or not is_budget_open(settings):
         return settings
     task = planner.job.task
@@ -28,10 +32,11 @@ def with_initial_budget(planner: Planner, settings: Settings) -> Settings:
 
 
 def fit_budget(planner: Planner, strategy: Strategy, settings: Settings, template: Config | None = None) -> Candidate:
-    """Return a strategy's prediction with the largest token budget that fits, up to the initial budget.
+    """Lower the tokens per micro-batch until the job fits in memory under `strategy`, and return the prediction.
 
-    If no budget fits, each micro-batch gets the tokens of one longest row. A smaller budget would not lower the peak,
-    because a row is never split.
+    The search starts from the limit that `with_initial_budget` gives. If no limit fits, a micro-batch is limited to the
+    tokens of the longest row. A smaller limit would not lower the peak memory, because a row is never split. A
+    micro-batch size that the user has set is never changed.
     """
     settings = with_initial_budget(planner, settings)
     found = planner.predict(strategy, settings, template)

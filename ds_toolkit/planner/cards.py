@@ -1,4 +1,4 @@
-"""Give a GPU's speed and bandwidth, from its datasheet if one is listed here, and from what the card reports."""
+"""Look up a GPU's speed and bandwidth, in this module's table of datasheets and by querying the GPU itself."""
 
 import re
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from ds_toolkit.utils import nvml
 
 
 class Datasheet(NamedTuple):
-    """A GPU's published memory and rates."""
+    """The memory size, compute speed and bandwidths that the maker publishes for a GPU model."""
 
     gigabytes: int
     # Dense TFLOP/s in fp32, and in half precision on tensor cores.
@@ -62,7 +62,7 @@ def datasheet_of(name: str) -> Datasheet | None:
 
 
 def detect_datasheet(gpu: torch.device) -> tuple[Datasheet, dict[str, str]]:
-    """Return the figures of one of this machine's GPUs, and a description of each figure that is a guess."""
+    """Return the speed and bandwidths of a GPU in this machine, and a dict that describes which of them are guessed."""
     card, guesses = torch.cuda.get_device_properties(gpu), {}
     sheet = datasheet_of(card.name)
     if sheet is None and (clock := nvml.top_clock(gpu)):

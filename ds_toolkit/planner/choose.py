@@ -1,4 +1,7 @@
-"""Rank the strategies that the devices allow, each with its best options, and choose one for --strategy auto."""
+"""Rank the strategies that can run on the given devices, and choose the best for --strategy auto.
+
+Before the ranking, each strategy gets the micro-batch size and the memory-saving options that suit it best.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -26,7 +29,7 @@ _MOST_STAGES, _PIPELINES_TRIED = 16, 3
 
 
 def layouts(planner: Planner) -> Iterator[Strategy]:
-    """Yield the strategies that the devices allow, simplest first."""
+    """Yield the strategies (DDP, ZeRO, pipelines and so on) that can run on the planner's devices, simplest first."""
     cluster, count = planner.cluster, len(planner.cluster.devices)
     settings, sharded = planner.job.settings, [PRESETS[f"zero{stage}"] for stage in (1, 2, 3)]
     if (settings.expert_parallel or 1) > 1:
@@ -55,10 +58,10 @@ def layouts(planner: Planner) -> Iterator[Strategy]:
 
 
 def tune(planner: Planner, strategy: Strategy, settings: Settings) -> Candidate:
-    """Return a strategy's best prediction, trying smaller micro-batches or activation checkpointing if needed.
+    """Find the best options for one strategy, and return the prediction for the job with those options.
 
-    They are tried if the given settings do not fit, and only if the user did not set them. Neither changes the training
-    result.
+    If the job does not fit in memory with `settings`, smaller micro-batches and activation checkpointing are tried. An
+    option that the user has set is not changed. Neither option changes the training result.
     """
     with_split(strategy, settings)
     settings = with_initial_budget(planner, settings)
@@ -73,10 +76,10 @@ def tune(planner: Planner, strategy: Strategy, settings: Settings) -> Candidate:
 
 
 def _with_long_row_options(planner: Planner, candidates: list[Candidate]) -> list[Candidate]:
-    """Return the ranked candidates. If none fits, first try the flags for long rows that the user did not set.
+    """If none of the ranked `candidates` fits in memory, add options that save activation memory, and rank again.
 
-    Tiled MLPs are tried first, and then tiled MLPs together with activation offloading. Both are also tried with
-    sequence parallelism.
+    First, the ZeRO-3 candidates are also tried with sequence parallelism. Then tiled MLPs are turned on, and after that
+    activation offloading too. An option that the user has set is not changed.
     """
     if candidates[0].fits:
         return candidates
@@ -101,15 +104,19 @@ def _with_long_row_options(planner: Planner, candidates: list[Candidate]) -> lis
 
 
 def with_requested_budget(planner: Planner, candidate: Candidate) -> Settings:
-    """Return a candidate's settings with the token budget reset to the job's original value.
+    """Return a candidate's settings, with --micro_batch_tokens reset to the value that the job had before planning.
 
-    The planner may have lowered the budget, and the original one may fit once other options are turned on.
+    The planner may have lowered that value to save memory, but the original value may fit once other options are on.
     """
     return candidate.settings.updated({"micro_batch_tokens": planner.job.settings.micro_batch_tokens})
 
 
 def use_spare_memory(planner: Planner, candidate: Candidate, template: Config | None) -> Candidate:
-    """Turn on the options that trade spare memory for speed, if the user did not set them and they fit."""
+    """Turn on the options that use more memory to gain speed, and return the new prediction.
+
+    The options are --ds3_gather_for_generation and --coalesce_grad_reduction. An option is turned on only if the user
+    did not set it, and the job still fits in memory with it.
+    """
     settings = candidate.settings
     if (
         settings.value("reward_funcs")
@@ -131,9 +138,10 @@ def use_spare_memory(planner: Planner, candidate: Candidate, template: Config | 
 
 
 def _ranked(candidates: list[Candidate]) -> list[Candidate]:
-    """Sort the candidates that fit by speed, followed by the others by how close they come to fitting.
+    """Sort candidates from best to worst.
 
-    Among candidates whose speeds tie, the one that comes first in `candidates` wins.
+    The candidates that fit in memory come first, sorted by speed. If speeds differ by less than `SPEED_TIE`, the order
+    of `candidates` decides. The candidates that do not fit come last, sorted by how close they come to fitting.
     """
     fitting = [candidate for candidate in candidates if candidate.fits]
     order = []
@@ -148,7 +156,10 @@ def _ranked(candidates: list[Candidate]) -> list[Candidate]:
 def rank_strategies(
     planner: Planner, settings: Settings, strategies: list[Strategy]
 ) -> tuple[list[Candidate], dict[str, str]]:
-    """Return the ranked candidates and, for each strategy that a run would refuse, the reason for the refusal."""
+    """Predict the job under each strategy, and return the predictions, best first, and a dict of refusals.
+
+    The dict maps the name of each strategy that cannot run this job to the error message that says why.
+    """
     candidates, refusals = [], dict[str, str]()
     for strategy in strategies:
         try:
@@ -175,9 +186,10 @@ def title(candidate: Candidate) -> str:
 
 
 def choose_automatically(planner: Planner, tunes: bool = True) -> tuple[Candidate, str]:
-    """Choose a strategy for the running ranks, and return it with a one-line reason.
+    """Choose the strategy for --strategy auto. Return the strategy's prediction, and a line that explains the choice.
 
-    With `tunes` off, activation checkpointing, the flags for long rows and the token budget stay as they are.
+    If `tunes` is false, the planner does not change activation checkpointing, tiled MLPs, activation offloading or
+    --micro_batch_tokens.
     """
     settings, count = planner.job.settings, len(planner.cluster.devices)
     if not tunes:
@@ -199,15 +211,13 @@ def choose_automatically(planner: Planner, tunes: bool = True) -> tuple[Candidat
 
     best = rank_strategies(planner, settings, list(filter(is_worth_trying, layouts(planner))))[0][0]
     need = f"{words.size(best.needed_bytes + best.allowance_bytes)} of {words.size(best.capacity_bytes)} per device"
-    changes = []
-    if best.settings.micro_batch_tokens != settings.micro_batch_tokens:
-        changes.append(f" with micro-batches of {best.token_budget:,} tokens")
-    if best.settings.recomputes != settings.recomputes:
-        changes.append(" with activation checkpointing")
-    changes += [
-        f" with {name}"
-        for flag, name in LONG_ROW_FLAGS.items()
-        if getattr(best.settings, flag) != getattr(settings, flag)
+    options = {
+        "micro_batch_tokens": f"micro-batches of {best.token_budget:,} tokens",
+        "recomputes": "activation checkpointing",
+        **LONG_ROW_FLAGS,
+    }
+    changes = [
+        f" with {text}" for name, text in options.items() if getattr(best.settings, name) != getattr(settings, name)
     ]
     reason = f"auto chose {title(best)}{' and'.join(changes)}: "
     reason += f"the fastest that is predicted to fit, in {need}" if best.fits else f"the nearest to fitting, in {need}"

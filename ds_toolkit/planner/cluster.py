@@ -1,4 +1,7 @@
-"""Describe the hardware that a plan is for. It is detected on this machine, or parsed from flags such as --gpus."""
+"""Describe the hardware for which the planner predicts memory use and speed.
+
+The hardware is detected on this machine, or parsed from flags such as --gpus.
+"""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -22,7 +25,7 @@ _CORE_FLOPS, _CORE_BANDWIDTH, _GLOO_BANDWIDTH = 50e9, 10e9, 1e9
 
 @dataclass(frozen=True)
 class Device:
-    """One device's memory and rates."""
+    """The memory size, compute speed and bandwidths of one GPU, or of one rank that runs on the CPU."""
 
     name: str
     memory_bytes: int
@@ -40,7 +43,10 @@ class Device:
 
 @dataclass(frozen=True)
 class Cluster:
-    """The hardware of a plan. `devices` lists the devices of all nodes, and `host_bytes` is one node's memory."""
+    """The devices, nodes and network for which the planner predicts memory use and speed.
+
+    `devices` lists the devices of all nodes, and `host_bytes` is the main memory of one node.
+    """
 
     devices: list[Device]
     nodes: int
@@ -54,7 +60,10 @@ class Cluster:
     guesses: dict[str, str] = field(default_factory=dict)
 
     def knowing(self, subject: str, **values: Any) -> "Cluster":
-        """Return a copy with these field values, and with the entry `subject` removed from `guesses`."""
+        """Return a copy of the cluster in which a guessed figure is replaced by a known figure.
+
+        `values` are the new field values. `subject`, such as "link", is the key that is removed from `guesses`.
+        """
         return replace(self, guesses={key: text for key, text in self.guesses.items() if key != subject}, **values)
 
     def times(self, factor: int) -> "Cluster":
@@ -62,7 +71,10 @@ class Cluster:
         return replace(self, devices=self.devices * factor, nodes=self.nodes * factor).with_network_guess()
 
     def with_network_guess(self) -> "Cluster":
-        """Return a copy that lists the network bandwidth as a guess, if it has several nodes and none was given."""
+        """Return the cluster with a note in `guesses` that the bandwidth between nodes is only assumed.
+
+        No note is added if the cluster has one node, or if the user gave --network.
+        """
         if self.nodes == 1 or self.is_network_known:
             return self
         guess = f"the network carries {self.network / _EFFICIENCY / 1e9:.0f} GB/s into each node (--network)"
@@ -77,7 +89,10 @@ class Cluster:
         return len(self.devices) // self.nodes
 
     def bandwidth(self, span: int) -> float:
-        """Return the bandwidth of a ring collective over ranks that lie within `span` neighbouring devices."""
+        """Return the bytes per second of a ring collective whose ranks are spread over `span` consecutive devices.
+
+        If `span` exceeds the devices of one node, the network between the nodes also limits the rate.
+        """
         return self.link if span <= self.per_node else min(self.link, self.network)
 
     @property
@@ -85,7 +100,10 @@ class Cluster:
         return all(device.generation >= 8 for device in self.devices)
 
     def calibrated(self, survey: dict[str, Any]) -> "Cluster":
-        """Return a copy with the rates that `bench.machine.survey` measured."""
+        """Return a copy of the cluster with measured matmul speeds and link bandwidth in place of the estimates.
+
+        `survey` has the measurements, as `bench.machine.survey` returns them.
+        """
         devices = [
             replace(device, flops=device.flops | measured["matmul_flops"])
             for device, measured in zip(self.devices, survey["devices"], strict=True)
@@ -121,7 +139,10 @@ def cluster_of(devices: list[Device], nodes: int, host_bytes: int | None = None)
 
 
 def this_machine(count: int | None, use_cpu: bool) -> Cluster:
-    """Return this machine as a cluster of its first `count` GPUs (by default all), or else of CPU ranks."""
+    """Describe this machine as a `Cluster` of its first `count` GPUs, or of all its GPUs if `count` is None.
+
+    With `use_cpu`, or if there is no GPU, the cluster has `count` ranks on the CPU instead (one by default).
+    """
     if not use_cpu:
         require_usable_gpus(count)
     gpus = [] if use_cpu else hardware.visible_gpus()
@@ -134,9 +155,9 @@ def this_machine(count: int | None, use_cpu: bool) -> Cluster:
 
 
 def described(text: str, nodes: int) -> Cluster:
-    """Parse --gpus, which lists one node's GPUs, such as "8xV100-16GB" or "8GB,24GB".
+    """Build a `Cluster` from the value of --gpus, which lists one node's GPUs, such as "8xV100-16GB" or "8GB,24GB".
 
-    A node's host is assumed to have twice the memory of its GPUs, and at least 64 GB.
+    Each node is assumed to have twice as much main memory as GPU memory, and at least 64 GB.
     """
     devices = []
     for entry in text.split(","):
@@ -165,7 +186,10 @@ def described(text: str, nodes: int) -> Cluster:
 
 
 def parse_link(text: str, flag: str) -> float:
-    """Parse a link's name or rate, and return the bytes per second that collectives reach on it."""
+    """Parse an interconnect's name or rate, such as "nvlink" or "100Gb/s", into bytes per second.
+
+    The result is below the nominal rate, because collectives reach only a fraction of that rate.
+    """
     rate = re.fullmatch(r"(\d+(?:\.\d+)?) ?G(B|b)(?:/s|ps)?", text.strip())
     if text.lower() in _LINKS:
         return _LINKS[text.lower()] * 1e9 * _EFFICIENCY

@@ -1,4 +1,7 @@
-"""Plan a run that is starting. Rank 0 makes the plan before any weights load."""
+"""Predict the memory use and speed of a training run that is starting, and resolve --strategy auto.
+
+Rank 0 makes the prediction before any weights load.
+"""
 
 import socket
 from dataclasses import dataclass, replace
@@ -8,7 +11,6 @@ import torch
 from ds_toolkit.compat.startup import init_lone_group
 from ds_toolkit.config.deepspeed.generate import Config, generate
 from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.parallel.device_map import Placement
 from ds_toolkit.planner.budget import fit_budget
 from ds_toolkit.planner.choose import choose_automatically, use_spare_memory, with_requested_budget
 from ds_toolkit.planner.cluster import Cluster, cluster_of, detected_device
@@ -24,7 +26,7 @@ from ds_toolkit.utils.notices import notify
 
 @dataclass(frozen=True)
 class Forecast:
-    """The prediction for a run that is about to start."""
+    """The predicted memory use and speed of a training run that is about to start."""
 
     candidate: Candidate
     # Why --strategy auto chose this candidate.
@@ -36,11 +38,11 @@ class Forecast:
     fp16: Fp16Gain | None
 
     def facts(self) -> dict[str, str]:
-        """Return lines for the run's header."""
+        """Return the advice on --fp16, if there is any, as a line for the overview that is printed before a run."""
         return {"fp16": fp16_advice(self.fp16)} if self.fp16 else {}
 
     def beside(self, measured_peak_bytes: int) -> dict[str, object]:
-        """Return the "plan" entry of run.json, which has the predicted peak beside the measured peak."""
+        """Return the "plan" entry of run.json, which compares the predicted peak memory with the measured peak."""
         return {
             "predicted_peak_bytes": self.candidate.peak_bytes,
             "measured_peak_bytes": measured_peak_bytes,
@@ -54,7 +56,10 @@ class Forecast:
 
 
 def running_cluster(job: Job) -> Cluster:
-    """Return the devices of the running ranks, ordered stage by stage, also if one rank has several devices."""
+    """Gather the devices of all running ranks into a `Cluster`.
+
+    If each rank has several devices, one for each pipeline stage, the devices are ordered by stage and then by rank.
+    """
     world = job.world
     local = [detected_device(device, world.local_size, torch.get_num_threads()) for device in job.devices]
     local = [replace(device, memory_bytes=device.memory_bytes // world.ranks_on_gpu) for device in local]
@@ -77,21 +82,21 @@ def _fp16_gain(planner: Planner, chosen: Candidate, template: Config | None) -> 
 
 
 def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, Config, Forecast | None]:
-    """Choose the job's strategy and token budget, and assign its blocks to stages.
+    """Choose the job's strategy and tokens per micro-batch, and assign the model's blocks to pipeline stages.
 
-    Return the updated job, its DeepSpeed config and the forecast. A model that cannot be traced trains without a
-    forecast. With `predicts`, a forecast is made even if the user named the strategy.
+    Return the updated job, the job's DeepSpeed config, and a `Forecast` of memory use and speed. The forecast is made
+    under --strategy auto, or if `predicts` is true, and is otherwise None. The forecast is also None if the model
+    cannot run on fake tensors, and training then goes ahead without one.
     """
     cluster, is_automatic = running_cluster(job), job.settings.strategy == "auto"
 
     def placed(job: Job) -> Job:
         if not job.strategy.has_stages:
             return job
-        own, second = (placement_of(owner) if owner else None for owner in (job, job.second_model))
+        own, second = (
+            choose_placement(owner, anatomy_of(owner), cluster) if owner else None for owner in (job, job.second_model)
+        )
         return replace(job, placement=own, second_placement=second)
-
-    def placement_of(job: Job) -> Placement:
-        return choose_placement(job, job.placement.anatomy if job.placement else anatomy_of(job), cluster)
 
     def plan() -> Forecast | None:
         try:

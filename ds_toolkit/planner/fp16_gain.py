@@ -1,4 +1,4 @@
-"""Predict the gain from --fp16 on GPUs without bf16, where a run is in fp32 by default."""
+"""Predict how much faster a job would train with --fp16, on GPUs that lack bf16 and so train in fp32 by default."""
 
 from dataclasses import replace
 

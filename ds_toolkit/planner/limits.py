@@ -1,6 +1,6 @@
-"""Search for the largest micro-batch, token budget and row length with which a strategy is predicted to fit.
+"""Search for the largest sizes with which a job is predicted to fit in memory under a given strategy.
 
-Each search is accurate to within 5%.
+The sizes are a micro-batch's rows, a micro-batch's tokens, and a row's length. Each result is accurate to within 5%.
 """
 
 from typing import Any
@@ -16,7 +16,10 @@ _LARGEST_BATCH, _LONGEST_ROW = 4096, 2**24
 
 
 def max_batch_size(planner: Planner, strategy: Strategy, settings: Settings, template: Config | None = None) -> int:
-    """Return how many rows of the longest length fit in a micro-batch, in a step that has many such micro-batches."""
+    """Return the largest number of rows per micro-batch that is predicted to fit in memory.
+
+    The prediction assumes that every row has the maximum length, and that a step has many micro-batches.
+    """
     case = planner.case(strategy, settings, template)
     source, target = planner.longest_sizes
     row = (max(settings.max_length or 0, source), settings.max_target_length or target)
@@ -29,7 +32,10 @@ def max_batch_size(planner: Planner, strategy: Strategy, settings: Settings, tem
 
 
 def max_token_budget(planner: Planner, strategy: Strategy, settings: Settings, template: Config | None) -> int:
-    """Return the largest token budget whose full micro-batches fit, up to `settings.micro_batch_tokens`, or else 0."""
+    """Return the largest number of tokens per micro-batch that is predicted to fit in memory, or 0 if none fits.
+
+    The result is at most `settings.micro_batch_tokens`.
+    """
     assert settings.micro_batch_tokens
     rows, together = planner.steps.job.rows, planner.job.task.sequences_per_row
     # Budgets are multiples of this unit: a power of two that is about a quarter of a row.
@@ -58,7 +64,10 @@ def max_token_budget(planner: Planner, strategy: Strategy, settings: Settings, t
 
 
 def max_row_length(planner: Planner, strategy: Strategy, settings: Settings, template: Config | None = None) -> int:
-    """Return the largest --max_length that fits, with one row per micro-batch and a loss on every token."""
+    """Return the largest --max_length that is predicted to fit in memory.
+
+    The prediction assumes one row per micro-batch, and a loss on every token.
+    """
     case, count = planner.case(strategy, settings, template), planner.job.task.sequences_per_row
     source, target = planner.longest_sizes
     rows_per_replica = -(-(settings.global_batch_size or 1) // case.job.dims.data)
@@ -74,5 +83,8 @@ def max_row_length(planner: Planner, strategy: Strategy, settings: Settings, tem
 
 
 def _outcome(fill: float) -> dict[str, Any]:
-    """Turn `fill`, the fraction of memory capacity that is needed, into an attempt's result for `largest_batch`."""
+    """Return the dict that tells the search in `largest_batch` whether the size that it tried fits in memory.
+
+    `fill` is the needed memory divided by the available memory.
+    """
     return {"status": "ok" if fill <= 1 else "out of memory", "value": fill}

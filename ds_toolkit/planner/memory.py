@@ -15,7 +15,10 @@ _PASS_PARTS = ("activations", "loss", "gradients")
 def simulate_step(
     timeline: Timeline, share: Share, setup: Setup, shapes: list[Shape], replica: int, in_flight: int, has_stepped: bool
 ) -> MemoryModel:
-    """Simulate one device's step. `in_flight` micro-batches run forward before the first one runs backward."""
+    """Simulate one optimizer step on one device, and return the `MemoryModel` that has counted the step's memory.
+
+    `in_flight` is the number of micro-batches that run their forward pass before the first backward pass starts.
+    """
     memory = (MemoryModel, Zero12, Zero12, Zero3)[setup.strategy.zero_stage](setup, share, replica, has_stepped)
     tally = memory.tally
     memory.defers_reduction = setup.coalesces and len(shapes) > 1
@@ -64,7 +67,10 @@ def simulate_step(
                     tally.total += size
 
     def hold_boundary(block: int | None, number: int, copies: int) -> None:
-        """Count the memory of `copies` copies of the tensors that `block` receives from the previous stage."""
+        """Count the activations that cross a pipeline stage's boundary into `block`, for micro-batch `number`.
+
+        `copies` is how many copies of those activations the device keeps.
+        """
         if block is not None:
             size = copies * timeline.crossing_bytes(shapes[number], block)
             held[number]["activations"] += size
@@ -93,9 +99,10 @@ def simulate_step(
 
 
 def _add_teacher(memory: MemoryModel, setup: Setup, teacher: Teacher) -> None:
-    """Count a teacher model's weights in the device's memory.
+    """Add the weights of distillation's teacher model to the simulated memory of a device.
 
-    ZeRO-3 gathers them for the teacher's forward pass, and keeps the teacher's output head gathered for the whole step.
+    Under ZeRO-3 the weights are sharded, and are gathered for the teacher's forward pass. The teacher's output head
+    stays gathered for the whole step.
     """
     strategy, tally = setup.strategy, memory.tally
     if not strategy.shards_parameters:
@@ -113,9 +120,10 @@ def _add_teacher(memory: MemoryModel, setup: Setup, teacher: Teacher) -> None:
 
 
 def _add_sampling(memory: MemoryModel, timeline: Timeline, share: Share, sampling: Sampling) -> None:
-    """Count the memory for sampling completions before a step, and for the reward models and reference weights.
+    """Add what GRPO needs for sampling and scoring completions to the simulated memory of a device.
 
-    The reward models and reference weights stay in memory through the step. The key-value cache counts as activations.
+    The key-value cache exists only during sampling, and is counted as activations. The reward models and the reference
+    model's weights also stay in memory during the optimizer step.
     """
     setup, tally = memory.setup, memory.tally
     shards = setup.replicas if setup.strategy.shards_parameters else 1
@@ -139,7 +147,10 @@ def _add_sampling(memory: MemoryModel, timeline: Timeline, share: Share, samplin
 
 
 def _pass_order(count: int, in_flight: int) -> Iterator[tuple[bool, int]]:
-    """Yield the one-forward-one-backward schedule: whether each pass is forward, and its micro-batch's number."""
+    """Yield the passes of a pipeline's one-forward-one-backward (1F1B) schedule, in order.
+
+    Each pass is a pair: whether the pass is a forward pass, and the index of its micro-batch.
+    """
     for number in range(count + in_flight - 1):
         if number < count:
             yield True, number

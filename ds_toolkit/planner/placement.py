@@ -1,4 +1,7 @@
-"""Assign a model's blocks to pipeline stages. A run and its plan both use this module, so that they agree."""
+"""Assign a model's transformer blocks to pipeline stages.
+
+Training and `ds-toolkit plan` both use this module, so that the plan predicts the assignment that training will use.
+"""
 
 from ds_toolkit.config.parallelism import read_device_map
 from ds_toolkit.errors import UserError
@@ -13,16 +16,21 @@ _FOUR_BIT_WIDTH = 0.52
 
 
 def anatomy_of(job: Job) -> Anatomy:
-    """Trace the model's blocks and their costs for a row of the average length."""
+    """Return the model's transformer blocks, with each block's cost for a row of the job's average length.
+
+    The model is traced, unless the job's blocks are already assigned to stages and so have been traced before.
+    """
+    if job.placement:
+        return job.placement.anatomy
     source, target = job.rows.sizes().mean(axis=0).tolist()
     return trace_anatomy(job.meta_model(), TypicalRow(source, target, float(job.rows.learnt().mean())))
 
 
 def capacities(job: Job, cluster: Cluster) -> list[int]:
-    """Return the usable memory of the smallest device of each pipeline stage.
+    """Return, for each pipeline stage, the usable bytes of memory on the smallest device that runs the stage.
 
-    Devices are numbered stage by stage. If one process holds all stages, that numbering restarts on each node. A
-    strategy without stages counts as one stage.
+    `cluster.devices` lists the first stage's devices, then the second stage's, and so on. If one process runs all
+    stages, that order restarts on each node. A strategy without pipeline stages counts as one stage.
     """
     stages = job.strategy.stage_count
     sizes = [
@@ -35,7 +43,10 @@ def capacities(job: Job, cluster: Cluster) -> list[int]:
 
 
 def _micro_batch_tokens(job: Job) -> int:
-    """Estimate the tokens of the job's largest micro-batch, which may be far from the token budget."""
+    """Estimate how many tokens the job's largest micro-batch has.
+
+    That number may be far from the limit of --micro_batch_tokens, because a step may have few rows or a very long row.
+    """
     longest_row = job.task.sequences_per_row * sum(job.rows.longest())
     tokens = job.most_tokens(job.rows, training=job.train is not None)
     if job.train is not None:
@@ -46,7 +57,7 @@ def _micro_batch_tokens(job: Job) -> int:
 
 
 def choose_placement(job: Job, anatomy: Anatomy, cluster: Cluster) -> Placement:
-    """Return the placement that --device_map gives, or else one that is computed from the devices' memory."""
+    """Assign the model's blocks to devices, as --device_map says, or else according to each device's memory."""
     settings, strategy = job.settings, job.strategy
     if settings.device_map:
         placement = explicit_placement(anatomy, read_device_map(settings.device_map), strategy.group_size)

@@ -41,7 +41,7 @@ _CONTEXT_BYTES, _NCCL_BYTES, _GPU_SLACK, _CPU_SLACK = 600 * 2**20, 500 * 2**20, 
 
 
 class UntraceableError(UserError):
-    """The model cannot run on fake tensors, which have shapes but no values."""
+    """The planner cannot trace the model, because the model fails on fake tensors, which have shapes but no values."""
 
 
 @dataclass(frozen=True)
@@ -85,13 +85,16 @@ class Candidate:
 
     @property
     def fits_device(self) -> bool:
-        """Whether the devices have enough memory, even if the host does not."""
+        """Whether the job fits in the devices' memory, regardless of whether offloaded tensors fit in the host's."""
         return self.fits or self.device_fill <= 1
 
 
 @dataclass
 class Case:
-    """A job under one strategy, with its model traced and assigned to devices, so that its steps can be simulated."""
+    """Simulates the memory of a job's steps under one strategy.
+
+    A `Case` holds what those simulations share: the traced model, and the part of the model on each pipeline stage.
+    """
 
     job: Job
     cluster: Cluster
@@ -103,7 +106,10 @@ class Case:
     simulated: dict[Any, MemoryModel] = field(default_factory=dict)
 
     def simulate(self, stage: int, shapes: list[Shape], replica: int, has_stepped: bool = True) -> MemoryModel:
-        """Return one rank's memory after a step of these micro-batches. `has_stepped` is false in the first step."""
+        """Simulate one rank's optimizer step over the micro-batches in `shapes`, and return the memory counts.
+
+        `has_stepped` is false for a run's first step, before which the optimizer has no state.
+        """
         strategy = self.job.strategy
         # Under sequence parallelism, a rank computes the loss on at most its own part of the tokens.
         shapes = [
@@ -119,9 +125,10 @@ class Case:
         return self.simulated[key]
 
     def worst_case(self, shapes: list[Shape]) -> list[MemoryModel]:
-        """Return, for each pipeline stage, the memory of the rank with the highest peak.
+        """Simulate a step over the micro-batches in `shapes`, and return one `MemoryModel` for each pipeline stage.
 
-        Only the first and last replica are simulated, since their ZeRO partitions hold the model's largest weights.
+        Each stage's result is that of its rank with the highest peak. Only the first and the last data-parallel replica
+        are simulated, because their ZeRO partitions contain the model's largest weights.
         """
         ends = {0, self.setup.replicas - 1}
         by_stage = ([self.simulate(stage, shapes, replica) for replica in ends] for stage in range(len(self.shares)))
@@ -132,12 +139,12 @@ class Case:
         return min(self.cluster.per_node, self.job.world.size)
 
     def tightest(self, memories: list[MemoryModel]) -> tuple[float, int]:
-        """Return the peak memory and the capacity of the pipeline stage that comes closest to its capacity."""
+        """Find the pipeline stage whose device is fullest, and return that device's peak bytes and available bytes."""
         peaks = [memory.tally.peak for memory in memories]
         return max(zip(peaks, self.capacities, strict=True), key=lambda pair: pair[0] / pair[1])
 
     def fills(self, memories: list[MemoryModel]) -> tuple[float, float]:
-        """Return the memory that is needed as a fraction of the capacity: on the fullest device, and on the host."""
+        """Return two ratios of needed to available memory: first for the fullest device, and then for the host."""
         needed, capacity = self.tightest(memories)
         needed += self.allowance(needed)
         offloaded = self.ranks_per_node * max(memory.host_bytes for memory in memories)
@@ -145,10 +152,11 @@ class Case:
         return needed / capacity, host / self.cluster.host_bytes
 
     def allowance(self, peak: float) -> float:
-        """Return the memory that a rank needs in addition to its tensors.
+        """Estimate the bytes that a rank needs in addition to its tensors, whose peak is `peak` bytes.
 
-        If --memory_limit is set, the CUDA context, NCCL's buffers and a CPU rank's overhead are left out, because the
-        limit applies only to a GPU's allocator or to a CPU rank's tensors.
+        The estimate covers the CUDA context, NCCL's buffers and fragmentation, or a CPU process's overhead. If
+        --memory_limit is set, only a GPU's fragmentation counts, because the limit applies only to a GPU's allocator or
+        to a CPU rank's tensors.
         """
         if self.job.settings.memory_limit:
             return _GPU_SLACK * peak if self.cluster.on_gpus else 0
@@ -158,46 +166,54 @@ class Case:
 
 
 class Planner:
-    """Predicts any strategy for one job's model and rows on one cluster. The job's strategy and world are ignored."""
+    """Predicts the memory use and speed of training a job's model and rows on a cluster, under any strategy.
+
+    The job's own strategy and number of ranks are ignored, because each prediction is given a strategy.
+    """
 
     def __init__(self, job: Job, cluster: Cluster, tracer: Tracer | None = None) -> None:
         assert job.train is not None
         self.job, self.cluster, self.tracer = job, cluster, tracer or Tracer(job)
-        self._trained = job.with_training_rows()
-        self.steps = SampledSteps(self._trained)
+        self.steps = SampledSteps(job.with_training_rows())
         # The longest source and target in tokens, and the tokens of a row whose sequences are all that long.
-        self.longest_sizes = self._trained.rows.longest()
+        self.longest_sizes = self.steps.job.rows.longest()
         self.row_tokens = job.task.sequences_per_row * sum(self.longest_sizes)
         self._cases: dict[str, Case] = {}
         self._timeline = cache(self._make_timeline)
 
     def on(self, cluster: Cluster) -> "Planner":
-        """Return a planner for the same job on another cluster. It reuses this planner's traces."""
+        """Return a planner for the same job on another cluster. The two planners share their traces of the model."""
         return Planner(self.job, cluster, self.tracer)
 
     def assumptions(self) -> list[str]:
         """Return the assumptions behind the predictions made so far, each as a clause without a full stop."""
-        clauses = list(self.cluster.guesses.values())
-        if flag := self.job.settings.kernel_flag:
-            clauses.append(f"{flag} changes neither memory nor speed, since the planner does not model it")
         cases = self._cases.values()
-        if any(case.job.strategy.shards_experts for case in cases):
-            clauses.append("with --expert_parallel, the experts of every rank get the same number of tokens")
-        if self.cluster.on_gpus and any(case.timeline.trace.scan_chunk for case in cases):
-            clauses.append("recurrent layers run in plain PyTorch, which costs more than their fused kernels")
-        if any(case.setup.sampling for case in cases):
-            clauses.append("all prompts and completions have the maximum length, and no advantage is zero")
-        if self.steps.costliest_image:
-            clauses.append("the vision tower's cost is proportional to the pixels, scaled from the largest image")
-        if self.job.task.objective.references is not None:
-            clauses.append(
-                "the reference's scores are cached; computing them adds a quarter to the time of the first epoch"
-            )
-        elif self.job.second_model:
-            clauses.append(
-                "the teacher's activations are smaller than the student's, and the stages split the teacher equally"
-            )
-        return clauses
+        caches_reference = self.job.task.objective.references is not None
+        # Each clause, and whether it applies to this job.
+        clauses = {
+            f"{self.job.settings.kernel_flag} changes neither memory nor speed, since the planner does not model it": (
+                self.job.settings.kernel_flag
+            ),
+            "with --expert_parallel, the experts of every rank get the same number of tokens": (
+                any(case.job.strategy.shards_experts for case in cases)
+            ),
+            "recurrent layers run in plain PyTorch, which costs more than their fused kernels": (
+                self.cluster.on_gpus and any(case.timeline.trace.scan_chunk for case in cases)
+            ),
+            "all prompts and completions have the maximum length, and no advantage is zero": (
+                any(case.setup.sampling for case in cases)
+            ),
+            "the vision tower's cost is proportional to the pixels, scaled from the largest image": (
+                self.steps.costliest_image
+            ),
+            "the reference's scores are cached; computing them adds a quarter to the time of the first epoch": (
+                caches_reference
+            ),
+            "the teacher's activations are smaller than the student's, and the stages split the teacher equally": (
+                not caches_reference and self.job.second_model
+            ),
+        }
+        return [*self.cluster.guesses.values(), *(clause for clause, applies in clauses.items() if applies)]
 
     def largest_expert_size(self) -> int:
         """Return the largest --expert_parallel that the model allows within one node, or 1 if it allows none."""
@@ -206,22 +222,23 @@ class Planner:
         return math.gcd(expert_count(self._meta_model), self.cluster.per_node)
 
     def sequence_sizes(self) -> list[int]:
-        """Return the values of --sequence_parallel that the task and the model allow, and that divide the devices."""
+        """Return the values of --sequence_parallel that suit the task and the model, and divide the device count."""
         sizes = sequence_sizes(self.job.source.config) if self.job.task.is_causal else []
         return [size for size in sizes if len(self.cluster.devices) % size == 0]
 
     @cached_property
     def _anatomy(self) -> Anatomy:
-        return self.job.placement.anatomy if self.job.placement else anatomy_of(self.job)
+        return anatomy_of(self.job)
 
     @cached_property
     def _meta_model(self) -> Any:
         return self.job.meta_model()
 
     def predict(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> Candidate:
-        """Predict one strategy. If a run with it would be refused, raise the same `UserError`.
+        """Predict the job's memory use and speed under this strategy and these settings.
 
-        `template` is the DeepSpeed config to use, and by default one is generated for the strategy.
+        If training would reject the strategy or the settings, raise the `UserError` that training would raise.
+        `template` is the DeepSpeed config to use. By default, a config is generated for the strategy.
         """
         case, cluster = self.case(strategy, settings, template), self.cluster
         job = replace(case.job, settings=settings)
@@ -281,7 +298,7 @@ class Planner:
         )
 
     def case(self, strategy: Strategy, settings: Settings, template: Config | None) -> Case:
-        """Return the job under this strategy, ready to be simulated. The result is cached."""
+        """Return the `Case` that simulates the job's memory use under this strategy. The result is cached."""
         # The token budget affects a case only through the assignment of blocks to pipeline stages.
         if not strategy.has_stages:
             settings = settings.updated({"micro_batch_tokens": None})
@@ -294,7 +311,7 @@ class Planner:
         cluster, devices = self.cluster, len(self.cluster.devices)
         ranks = devices // strategy.devices_per_rank if strategy.data_parallel else 1
         world = replace(self.job.world, rank=0, size=ranks)
-        job = replace(self._trained, strategy=strategy, settings=settings, world=world)
+        job = replace(self.steps.job, strategy=strategy, settings=settings, world=world)
         sizes, config = capacities(job, cluster), Config()
         if strategy.uses_deepspeed:
             sizing = Sizing.of(job.source.config.to_dict(), min(sizes))
@@ -354,7 +371,10 @@ class Planner:
             ) from error
 
     def _shares(self, job: Job, timeline: Timeline) -> list[Share]:
-        """Return the part of the model that each pipeline stage holds. Without stages, that is the whole model."""
+        """Return the part of the model that each pipeline stage holds.
+
+        Without a pipeline, the list has one entry, which is the whole model.
+        """
         if not job.strategy.has_stages:
             return [
                 Share(timeline.forward, timeline.backward, dict(enumerate(timeline.weights)), owners=timeline.owners)
@@ -380,9 +400,10 @@ class Planner:
         return shares
 
     def _layout(self, job: Job, timeline: Timeline) -> Layout:
-        """Return the `Layout` by which the job's steps are divided into micro-batches.
+        """Return the `Layout`, which tells the scheduler how to divide a step's rows into micro-batches.
 
-        It has packing and shared prefixes on if the start-up checks are expected to allow them.
+        The layout packs rows, and computes common prefixes once, if the start-up checks on the real model are expected
+        to allow those optimisations.
         """
         trace, requested = timeline.trace, job.settings.share_prefixes
         is_noisy = trace.is_noisy or bool(job.settings.forwarded.get("neftune_noise_alpha"))
@@ -404,8 +425,9 @@ class Planner:
 
 
 def _bulk(shapes: list[Shape]) -> tuple[bool, int]:
-    """Return a key that sorts steps by their memory use.
+    """Return a sort key that is larger for a step that needs more memory. `shapes` are the step's micro-batches.
 
-    A step with several micro-batches sorts higher, since its second micro-batch runs while gradients are already held.
+    A step with several micro-batches sorts above a step with one, because the second micro-batch runs while the first
+    micro-batch's gradients are in memory.
     """
     return len(shapes) > 1, sum(shape.tokens for shape in shapes[:2])

@@ -1,4 +1,4 @@
-"""Suggest changes to a job or its hardware that would make the job fit, or run much faster than with offloading."""
+"""Suggest changes to a job or its hardware, for a job that does not fit in memory or fits only with offloading."""
 
 import math
 from collections.abc import Iterator
@@ -29,14 +29,14 @@ _LAYOUT_FLAGS = (
 
 
 class _Remedy(NamedTuple):
-    """The description of a change, and the prediction for the job with that change."""
+    """A suggested change to a job or its hardware: the text for the user, and the prediction after the change."""
 
     text: str
     candidate: Candidate
 
 
 def would_fit(planner: Planner) -> Iterator[str]:
-    """Yield changes that would make the job fit. Each change is enough by itself."""
+    """Describe changes to the job or the hardware that would make the job fit in memory. Each is enough by itself."""
     settings = _with_open_options(planner.job.settings)
     leanest: list[Candidate] = []
     with suppress(UserError):
@@ -54,7 +54,7 @@ def would_fit(planner: Planner) -> Iterator[str]:
 
 
 def much_faster(planner: Planner, best: Candidate) -> list[dict[str, Any]]:
-    """For a job that fits only by offloading, list the changes that at least double its speed, fastest first."""
+    """List the changes that would at least double the speed of a job that fits only by offloading, fastest first."""
     settings = _with_open_options(planner.job.settings)
     found: list[_Remedy] = []
     for remedy in _other_training(planner, settings):
@@ -80,12 +80,16 @@ def much_faster(planner: Planner, best: Candidate) -> list[dict[str, Any]]:
 
 
 def _with_open_options(settings: Settings) -> Settings:
-    """Return the settings as if the user had given no parallel layout, and no flag that the planner may set."""
+    """Return the settings as if the user had left parallelism and the memory-saving options to the planner.
+
+    The flags for parallelism, such as --tensor_parallel, are cleared. The flags in `TUNABLE_FLAGS`, such as
+    --activation_checkpointing, no longer count as set by the user, so that the planner may change them.
+    """
     return replace(settings, given=settings.given - TUNABLE_FLAGS).updated(dict.fromkeys(_LAYOUT_FLAGS))
 
 
 def _lean_strategies(planner: Planner) -> tuple[str, ...]:
-    """Return the names of the strategies that need the least device memory, without and with offloading."""
+    """Name the two strategies that need the least device memory: first without offloading, and then with offloading."""
     return ("zero3" if len(planner.cluster.devices) > 1 else "single", "zero3-offload")
 
 
@@ -103,19 +107,23 @@ def _options(planner: Planner, candidate: Candidate) -> str:
     The candidate must have no pipeline stages and no tensor parallelism.
     """
     strategy, settings = candidate.strategy, candidate.settings
-    flags = [f"--strategy {strategy.name}"]
-    # If the user set no micro-batch size, the run chooses the token budget itself.
-    if not is_budget_open(planner.job.settings):
-        flags.append(f"--micro_batch_tokens {candidate.token_budget}")
-    if settings.recomputes:
-        flags.append("--activation_checkpointing")
-    if strategy.splits_tokens:
-        flags.append(f"--sequence_parallel {strategy.sequence_size}")
-    return " ".join([*flags, *(f"--{flag}" for flag in LONG_ROW_FLAGS if getattr(settings, flag))])
+    # Each flag, and whether the command needs it.
+    flags = {
+        f"--strategy {strategy.name}": True,
+        # If the user set no micro-batch size, the run chooses the token budget itself.
+        f"--micro_batch_tokens {candidate.token_budget}": not is_budget_open(planner.job.settings),
+        "--activation_checkpointing": settings.recomputes,
+        f"--sequence_parallel {strategy.sequence_size}": strategy.splits_tokens,
+        **{f"--{flag}": getattr(settings, flag) for flag in LONG_ROW_FLAGS},
+    }
+    return " ".join(flag for flag, is_needed in flags.items() if is_needed)
 
 
 def _other_training(planner: Planner, settings: Settings) -> Iterator[_Remedy]:
-    """Yield the remedies that change the training result: half precision, LoRA, and LoRA on 4-bit weights."""
+    """Yield the changes to the training method with which the job fits: half precision, LoRA, and LoRA in 4 bits.
+
+    Unlike a change of strategy, each of these changes the trained model.
+    """
     job, cluster = planner.job, planner.cluster
     changes: dict[str, dict[str, Any]] = {}
     if settings.precision == "fp32" and cluster.on_gpus:
@@ -141,7 +149,7 @@ def _other_training(planner: Planner, settings: Settings) -> Iterator[_Remedy]:
 
 
 def _more_host_memory(planner: Planner, settings: Settings) -> Iterator[_Remedy]:
-    """Yield a larger host as a remedy, if offloading from the GPUs needs more host memory than there is."""
+    """Suggest more host memory, if the job would fit with ZeRO-3 offloading but the host's memory is too small."""
     cluster = planner.cluster
     if not cluster.on_gpus:
         return
@@ -153,14 +161,13 @@ def _more_host_memory(planner: Planner, settings: Settings) -> Iterator[_Remedy]
 
 
 def _more_nodes(planner: Planner, settings: Settings) -> Iterator[_Remedy]:
-    """Yield more nodes as a remedy. The number of nodes is doubled until the job fits without offloading."""
-    cluster, factor = planner.cluster, 2
-    while cluster.on_gpus and factor * len(cluster.devices) <= _MOST_DEVICES:
-        larger = cluster.times(factor)
+    """Suggest more nodes. The number of nodes is doubled until the job fits under ZeRO-3 without offloading."""
+    larger = cluster = planner.cluster
+    while cluster.on_gpus and 2 * len(larger.devices) <= _MOST_DEVICES:
+        larger = larger.times(2)
         if found := _first_that_fits(planner.on(larger), settings, ("zero3",)):
             text = f"{len(larger.devices)} such devices in {larger.nodes} nodes, with {_options(planner, found)}"
             if "network" in larger.guesses.keys() - cluster.guesses.keys():
                 text += f", if {larger.guesses['network']}"
             yield _Remedy(text, found)
             return
-        factor *= 2

@@ -1,4 +1,4 @@
-"""Estimate the memory of rollouts: the key-value cache, the reward models and the reference weights."""
+"""Estimate the memory that GRPO's sampling needs for the key-value cache, the reward models and the reference model."""
 
 import transformers
 from transformers.cache_utils import DynamicLayer
@@ -14,14 +14,16 @@ _SCORE_COPIES, _SCORE_COPIES_WITH_TOP_P = 7, 12
 
 
 def sampling_of(job: Job) -> Sampling | None:
-    """Describe a rank's worst-case sampling, or return None if the job does not sample.
+    """Return the largest sizes, such as the key-value cache's, that one rank reaches while it samples completions.
 
-    The job's rows must be those of `Job.with_training_rows`, which include completions of the maximum length.
+    Return None if the job's task does not sample. The job must come from `Job.with_training_rows`, so that its rows
+    include completions of the maximum length.
     """
     task, settings = job.task, job.settings
     if not task.sampling:
         return None
     assert settings.global_batch_size
+    # The completions that this rank samples, and the number of prompts that they belong to.
     own = -(-settings.global_batch_size * settings.value("num_generations") // job.world.size)
     groups = -(-own // settings.value("num_generations"))
     longest, new = job.rows.longest()[0], task.sampling.completion_length
@@ -52,7 +54,10 @@ def sampling_of(job: Job) -> Sampling | None:
 
 
 def _cached_elements(job: Job, length: int, grows: bool) -> int:
-    """Return the elements of one sequence's key-value cache. While a layer's cache grows, it briefly exists twice."""
+    """Return the number of elements in the key-value cache of one sequence of `length` tokens.
+
+    If `grows` is true, the largest layer is counted twice, because a layer's cache is copied when it is enlarged.
+    """
     config = job.source.config.get_text_config()
     layers = [layer for layer in transformers.DynamicCache(config=config).layers if isinstance(layer, DynamicLayer)]
     if not layers:

@@ -1,4 +1,7 @@
-"""Find the largest batch that fits in few attempts, since each attempt costs a launch or a simulation."""
+"""Search for the largest batch size that fits in memory.
+
+The search tries few sizes, because trying a size means launching a run or simulating a step.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,12 +14,13 @@ _FASTEST_GROWTH = 8
 def largest_batch(
     attempt: Callable[[int], Mapping[str, Any]], capacity: float, start: int, ceiling: int, is_near: bool = False
 ) -> dict[str, Any]:
-    """Search for the largest batch that fits, up to `ceiling`.
+    """Search for the largest batch size that fits in memory, up to `ceiling`. The first size tried is `start`.
 
-    `attempt` tries one batch size, and returns a dict with a "status" and, under "value", the peak memory. In the
-    result, "rows" is the largest size that fitted, and "is_limit" is true if a slightly larger batch ran out of memory.
+    `attempt` tries one batch size, and returns a dict with a "status" and, under "value", the peak memory. `capacity`
+    is the available memory. In the result, "rows" is the largest size that fitted, and "is_limit" is true if a slightly
+    larger size ran out of memory.
 
-    With `is_near`, `start` is a prediction of the result, so the second attempt is a size next to `start`.
+    `is_near` says that `start` is probably close to the result. The second size tried is then close to `start` too.
     """
     peaks: dict[int, float] = {}
     fits, fails, batch = 0, ceiling + 1, min(start, ceiling)
@@ -36,10 +40,10 @@ def largest_batch(
 
 
 def _next_batch(peaks: dict[int, float], capacity: float, fails: int, has_failed: bool) -> int:
-    """Choose the batch to try next.
+    """Choose the batch size that the search tries next.
 
-    Memory grows linearly with the batch, so extrapolate from the two largest batches that fitted. If that leads to a
-    size that has already failed, bisect instead.
+    Memory grows linearly with the batch size, so extrapolate from the two largest sizes that fitted. If the
+    extrapolated size is not below a size that ran out of memory, bisect instead.
     """
     fits = max(peaks, default=0)
     guess = fails if has_failed else 2 * fits

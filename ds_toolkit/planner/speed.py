@@ -1,4 +1,7 @@
-"""Estimate a step's communication volume and time. The time rests on a few rates, and is meant only for ranking."""
+"""Estimate how long an optimizer step takes, and how many bytes the ranks send during the step.
+
+The time is computed from a few hardware speeds and bandwidths, so it is meant only for ranking strategies.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -22,7 +25,7 @@ _UPDATE_BYTES, _ZERO_UPDATE_BYTES = 28, 64
 
 @dataclass(frozen=True)
 class StepCost:
-    """A step's estimated time and traffic."""
+    """The estimated duration of an optimizer step, and the bytes that the ranks send during the step."""
 
     seconds: float
     # Summed over all ranks.
@@ -32,9 +35,10 @@ class StepCost:
 def step_cost(
     timeline: Timeline, shares: list[Share], setup: Setup, shapes: list[Shape], cluster: Cluster, precision: str
 ) -> StepCost:
-    """Estimate a step's time and traffic.
+    """Estimate how long an optimizer step takes, and how many bytes the ranks send during the step.
 
-    `shapes` are the micro-batches of the busiest replica, and `shares` has the part of the model on each stage.
+    `shapes` are the micro-batches of the data-parallel replica with the most tokens. `shares` has, for each pipeline
+    stage, the part of the model on that stage.
     """
     strategy, latency = setup.strategy, _GPU_LATENCY if cluster.on_gpus else _CPU_LATENCY
     # All ranks wait for the slowest device.
@@ -47,15 +51,14 @@ def step_cost(
     if strategy.is_pipelined:
         # The slowest stage sets the pace, after the first micro-batch has passed through the other stages.
         compute = sum(map(max, passes)) + sum(passes[0]) - max(passes[0])
+    forward = [replace(share, backward=[]) for share in shares]
     if setup.balances:
         # Every micro-batch but the first has an extra forward pass, which counts the tokens routed to each expert.
-        counting = replace(shares[0], backward=[])
         compute += sum(
-            _pass_seconds(timeline, counting, shape._replace(items=0), device, precision) for shape in shapes[1:]
+            _pass_seconds(timeline, forward[0], shape._replace(items=0), device, precision) for shape in shapes[1:]
         )
     if extra := setup.extra_passes + (setup.teacher.relative_work if setup.teacher else 0):
         # These forward passes are not pipelined, so the times of all stages add up.
-        forward = [replace(share, backward=[]) for share in shares]
         compute += extra * sum(
             _pass_seconds(timeline, share, shape, device, precision) for share in forward for shape in shapes
         )
@@ -95,7 +98,10 @@ def step_cost(
 def _sampling_cost(
     timeline: Timeline, share: Share, setup: Setup, cluster: Cluster, device: Device, precision: str
 ) -> StepCost:
-    """Return the cost of a rollout per optimizer step, assuming that every completion has the maximum length."""
+    """Return the time and the traffic of sampling GRPO's completions, averaged over the optimizer steps that use them.
+
+    Every completion is assumed to have the maximum length.
+    """
     if not (sampling := setup.sampling):
         return StepCost(0, 0)
     forward, (everything, _, _) = replace(share, backward=[]), _sizes(share)
@@ -115,7 +121,10 @@ def _sampling_cost(
 
 
 def _pass_seconds(timeline: Timeline, share: Share, shape: Shape, device: Device, precision: str) -> float:
-    """Return the time of one micro-batch on one stage. On a GPU, Python's overhead overlaps with the kernels."""
+    """Return the seconds that one pipeline stage spends computing one micro-batch.
+
+    On a CPU, Python's overhead is added to the kernels' time. On a GPU the two overlap, so only the longer one counts.
+    """
     by_span = timeline.costs(shape)
     costs = [by_span[moment.span] for moment in (*share.forward, *share.backward)]
     flops, written = sum(cost.flops for cost in costs), sum(cost.written_bytes for cost in costs)
@@ -126,7 +135,7 @@ def _pass_seconds(timeline: Timeline, share: Share, shape: Shape, device: Device
 
 
 def _sizes(share: Share) -> tuple[float, float, float]:
-    """Return the bytes of all weights, the bytes of the trained weights, and the elements of the trained weights."""
+    """Return three totals for a part of the model: all weights' bytes, trained weights' bytes, and trained elements."""
     trained = [weight for weight in share.weights.values() if weight.is_trained]
     return (
         sum(weight.elements * weight.width for weight in share.weights.values()),
@@ -138,7 +147,7 @@ def _sizes(share: Share) -> tuple[float, float, float]:
 def _gathers(share: Share, setup: Setup, micro_batches: int) -> float:
     """Return the bytes of parameters that ZeRO-3 all-gathers in one step.
 
-    Parameters that do not stay gathered until the backward pass are gathered twice per micro-batch.
+    A parameter that is released between the forward and the backward pass is gathered twice per micro-batch.
     """
     everything, trained, count = _sizes(share)
     # The load-balancing loss adds a forward pass for every micro-batch but the first.
@@ -150,9 +159,9 @@ def _gathers(share: Share, setup: Setup, micro_batches: int) -> float:
 
 
 def _sent_to_experts(timeline: Timeline, setup: Setup, shapes: list[Shape]) -> tuple[float, float]:
-    """Return one rank's bytes and number of collectives for expert parallelism.
+    """Return the bytes that one rank sends per step for expert parallelism, and the number of collectives.
 
-    In each pass, all-to-all collectives send the tokens to their experts and back.
+    In each forward or backward pass, all-to-all collectives send the tokens to their experts and back.
     """
     layers, size = sum(weight.is_expert_shard for weight in timeline.weights) // 2, setup.strategy.expert_size
     passes = [2 + setup.recomputed_share + (1 if setup.balances and number else 0) for number in range(len(shapes))]
@@ -165,9 +174,9 @@ def _sent_to_experts(timeline: Timeline, setup: Setup, shapes: list[Shape]) -> t
 
 
 def _sent_around_attention(timeline: Timeline, setup: Setup, shapes: list[Shape]) -> tuple[float, float]:
-    """Return one rank's bytes and number of collectives for Ulysses sequence parallelism.
+    """Return the bytes that one rank sends per step for Ulysses sequence parallelism, and the number of collectives.
 
-    In each pass, the ranks exchange the queries, the keys, the values and the attention output.
+    In each forward or backward pass, the ranks exchange the queries, the keys, the values and the attention output.
     """
     size, passes = setup.strategy.sequence_size, 2 + setup.recomputed_share
     sent = passes * _block_inputs(timeline, shapes) * (2 + 2 * setup.key_share) * (size - 1) / size
@@ -175,12 +184,15 @@ def _sent_around_attention(timeline: Timeline, setup: Setup, shapes: list[Shape]
 
 
 def _block_inputs(timeline: Timeline, shapes: list[Shape]) -> float:
-    """Return the bytes of the block inputs, summed over all blocks and these micro-batches."""
+    """Return the total bytes of the inputs of all transformer blocks, over the micro-batches in `shapes`."""
     return len(timeline.blocks) * sum(timeline.crossing_bytes(shape, 0) for shape in shapes)
 
 
 def _sent_between_replicas(share: Share, setup: Setup, micro_batches: int) -> tuple[float, float]:
-    """Return one rank's bytes and number of collectives for data parallelism. Expert shards have a separate ring."""
+    """Return the bytes that one rank sends per step for data parallelism, and the number of collectives.
+
+    Under expert parallelism the experts are counted separately, because fewer ranks hold a copy of each expert.
+    """
     groups: dict[int, dict[int, Weight]] = {}
     for index, weight in share.weights.items():
         groups.setdefault(setup.holders(weight), {})[index] = weight
@@ -192,9 +204,10 @@ def _sent_between_replicas(share: Share, setup: Setup, micro_batches: int) -> tu
 
 
 def _sent_in_ring(share: Share, setup: Setup, micro_batches: int) -> tuple[float, float]:
-    """Return one rank's bytes and number of collectives per step, within one ring of replicas.
+    """Return the bytes that one rank sends per step within one data-parallel group, and the number of collectives.
 
-    A ring sends the data once for an all-gather or a reduce-scatter, and twice for an all-reduce.
+    The collectives are assumed to use the ring algorithm, which sends the data once for an all-gather or a
+    reduce-scatter, and twice for an all-reduce.
     """
     if setup.replicas == 1:
         return 0, 0
@@ -212,7 +225,7 @@ def _sent_in_ring(share: Share, setup: Setup, micro_batches: int) -> tuple[float
 
 
 def _sent_within_replica(timeline: Timeline, shares: list[Share], setup: Setup, shapes: list[Shape]) -> float:
-    """Return the bytes that the tensor shards or the pipeline stages of one replica send in a step."""
+    """Return the bytes sent per step between the tensor-parallel ranks or pipeline stages of one copy of the model."""
     size = setup.strategy.group_size
     if setup.strategy.shards_tensors:
         # Each sharded layer all-reduces the hidden states once: a row-parallel layer in the forward pass, and a

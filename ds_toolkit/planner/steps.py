@@ -1,4 +1,7 @@
-"""Schedule a job's first steps and its worst-case steps as a run would, and give their micro-batches' shapes."""
+"""Work out the shapes of the micro-batches that a job will have, by dividing its rows as training would.
+
+Only the first steps and the steps that need the most memory are worked out.
+"""
 
 from collections.abc import Sequence
 from functools import cache, cached_property
@@ -17,7 +20,10 @@ from ds_toolkit.train.recovery.worst_case import StepsAhead
 
 
 class SampledSteps:
-    """The sample of a run's steps on which its plan is based."""
+    """The micro-batch shapes of a run's first steps and of the steps that need the most memory.
+
+    The planner bases its predictions on these steps.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job, self._sequences, self._items = job, job.rows.sequences, job.rows.learnt_by_sequence()
@@ -38,7 +44,7 @@ class SampledSteps:
 
     @cached_property
     def most_values(self) -> int:
-        """The largest number of image tensor elements that one sequence gives the vision tower."""
+        """The largest number of image tensor elements (pixel values) in any one sequence of the job."""
         images = self._sequences.images
         return int(np.bincount(images.sequences, images.values).max(initial=0))
 
@@ -52,17 +58,18 @@ class SampledSteps:
         return shape
 
     def micro_batch(self, size: tuple[int, int], count: int, is_packed: bool) -> Shape:
-        """Return the worst-case micro-batch of `count` sequences with this source and target length.
+        """Return the shape of a micro-batch of `count` sequences, each with the source and target length in `size`.
 
-        Every token has a loss, and every sequence has as much image data as any in the job.
+        The shape is a worst case for memory: every token has a loss, and every sequence has as much image data as the
+        job's sequence with the most.
         """
         shape = self.shape([size] * count, count * (size[1] or size[0] - 1), is_packed)
         return shape._replace(values=count * self.most_values)
 
     def full_micro_batch(self, budget: int, is_packed: bool) -> Shape | None:
-        """Return the shape of a micro-batch that fills the token budget with the longest rows that do not exceed it.
+        """Return the shape of a micro-batch of about `budget` tokens, made of the job's longest rows that fit in it.
 
-        Return None if every row exceeds the budget.
+        Return None if every row has more than `budget` tokens.
         """
         together, tokens = self.job.task.sequences_per_row, self._sequences.sizes.sum(axis=1)
         within = np.where(together * tokens <= budget, tokens, 0)
@@ -74,16 +81,16 @@ class SampledSteps:
         return self.micro_batch((source, target), count, is_packed)
 
     def _schedule_first(self, layout: Layout, needs_image: bool) -> list[list[list[Shape]]]:
-        """Return the micro-batches of the first steps, indexed by step and then by replica."""
+        """Return the micro-batch shapes of the run's first steps, indexed by step and then by data-parallel replica."""
         if not self._sequences.has_tokens:
             # Without data, all steps are alike.
             return [self._shapes(self._steps[0], layout, needs_image)] * len(self._steps)
         return [self._shapes(step, layout, needs_image) for step in self._steps]
 
     def _schedule_worst_case(self, layout: Layout, needs_image: bool) -> list[list[list[Shape]]]:
-        """Return the micro-batches of the steps that need the most memory.
+        """Return the micro-batch shapes of the steps that need the most memory, indexed by step and then by replica.
 
-        The list is empty if the run has no steps beyond the first ones, which are sampled anyway.
+        The list is empty if the job has no data, or if the run is so short that `_schedule_first` covers all its steps.
         """
         if not self._sequences.has_tokens or self.job.step_count() <= len(self._steps):
             return []

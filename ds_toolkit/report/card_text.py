@@ -1,6 +1,6 @@
 """Write the sections that a run's model card and an exported model's card have in common.
 
-A card may be published, so it names no local folder.
+The sections name no local folder, because a model card may be published.
 """
 
 import json
@@ -28,7 +28,7 @@ _PIPELINES = {
 
 
 def metadata(source: ModelSource, base: str | None, dataset: str | None, is_adapter: bool = False) -> str:
-    """Return the YAML block at the top of a card, which the Hugging Face Hub reads."""
+    """Return the YAML block at the top of a model card, which the Hugging Face Hub reads."""
     data = ModelCardData(
         base_model=base if base and is_hub_name(base) else None,
         datasets=[dataset] if dataset and is_hub_name(dataset) else None,
@@ -40,10 +40,10 @@ def metadata(source: ModelSource, base: str | None, dataset: str | None, is_adap
 
 
 def usage(source: ModelSource, name: str, is_adapter: bool = False, needs_export: bool = False) -> str:
-    """Return the card's "Use" section: code that loads and prompts the model without this toolkit.
+    """Return a model card's "Use" section, which has code that loads and prompts the model without this toolkit.
 
-    `name` is the model's folder or repository. `needs_export` means that the model is an adapter which
-    `from_pretrained` cannot load as it was trained, so the code starts with an export.
+    `name` is the model's folder or repository. Set `needs_export` for an adapter that `from_pretrained` cannot load as
+    it was trained. The code then starts with the command that merges the adapter into its base model.
     """
     folder, is_adapter = _literal("merged" if needs_export else name), is_adapter and not needs_export
     lines = [_EXPORT_FIRST] if needs_export else []
@@ -121,12 +121,15 @@ def _prompting(source: ModelSource, stored: PromptFormat) -> list[str]:
 
 
 def _literal(text: str) -> str:
-    """Return text as a Python string literal, with backticks escaped so that it cannot end the card's code block."""
+    """Return text as a Python string literal. Backticks are escaped, so that they cannot end a Markdown code block."""
     return json.dumps(text, ensure_ascii=False).replace("`", "\\x60")
 
 
 def data_name(name: str, dataset: str | None) -> str:
-    """Return a data source's name for a card: a Hub dataset's full name, or a file's name without its folder."""
+    """Return the name under which a model card lists training data.
+
+    A Hub dataset keeps its full name, and a local file is named without its folder.
+    """
     if dataset and is_hub_name(dataset) and name.partition(" (")[0] == dataset:
         return name
     return Path(name).name
@@ -141,7 +144,10 @@ def scores_table(scores: Mapping[str, float]) -> str:
 
 
 def public(value: Any) -> str:
-    """Return a setting's value as text, with each local path in it cut to its last part."""
+    """Format a setting's value for a model card.
+
+    A local path is cut to its last component, because the card may be published.
+    """
     if isinstance(value, list):
         return " ".join(map(public, value))
     cleaned = _without_folders(value)

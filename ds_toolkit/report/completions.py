@@ -19,7 +19,10 @@ _SHOWN_CHARACTERS = 240
 
 @dataclass(eq=False)
 class CompletionsReport(TrainerCallback):
-    """Writes each step's completions to the file. With each log line, shows the best and worst of one group."""
+    """A Trainer callback that appends each GRPO step's completions to completions.jsonl.
+
+    Whenever the loss is logged, the callback also prints one prompt with its best and worst completions.
+    """
 
     source: RolloutSource
     screen: Screen
@@ -43,7 +46,7 @@ class CompletionsReport(TrainerCallback):
                     file.writelines(map(json_line, group))
 
     def _lines(self, step: int) -> list[list[dict[str, Any]]]:
-        """Return the step's lines for completions.jsonl, as one list for each group."""
+        """Return the step's entries for completions.jsonl: for each prompt, a list with one dict per completion."""
         groups, sampling = self.source.groups or [], self.source.sampling
         rewards, advantages = rewards_of(groups, sampling).tolist(), advantages_of(groups, sampling).tolist()
         return [
@@ -90,7 +93,7 @@ def _none_if_nan(value: float) -> float | None:
 
 
 def _one_line(text: Any, keeps_end: bool = False) -> str:
-    """Shorten a text to one line, which shows its start or, with `keeps_end`, its end."""
+    """Shorten a text to one line. The start of the text is kept, or the end if `keeps_end` is true."""
     line = str(text).replace("\n", "\\n")
     if len(line) <= _SHOWN_CHARACTERS:
         return line
@@ -98,7 +101,10 @@ def _one_line(text: Any, keeps_end: bool = False) -> str:
 
 
 def _truncate_after(path: Path, step: int) -> None:
-    """Drop the lines of steps after `step`, which will be sampled again, and any line that a kill left unfinished."""
+    """Cut completions.jsonl after the lines of step `step`, because a resumed run samples the later steps again.
+
+    A line that was left unfinished when the run was killed is cut too.
+    """
     with path.open("r+b") as file:
         end = 0
         for line in file:

@@ -49,7 +49,11 @@ def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
 
 
 def _examples(rows: Rows, task: Task) -> list[dict[str, str]]:
-    """Return the rows to show: the first few rows and the longest row, or the first row of each of several sources."""
+    """Return the location and the text of each row that --dry_run shows.
+
+    Those rows are the first few and the longest. If the data has several sources, they are the first row of each
+    source.
+    """
     longest = int(rows.sizes().sum(axis=1).argmax())
     chosen = [("", row) for row in rows.take([*dict.fromkeys([*range(min(len(rows), _SHOWN_ROWS - 1)), longest])])]
     chosen = [(f"{part.source.name}, ", part.take([0])[0]) for part in rows.parts] or chosen
@@ -63,7 +67,7 @@ def _figures(rows: Rows) -> dict[str, Any]:
 
 
 def _shortened(text: str, parts: int = 1) -> str:
-    """Cut the middle out of a long text. In a preference pair, the two sides are shortened separately."""
+    """Cut the middle out of a long text. A preference pair's chosen and rejected texts are shortened separately."""
     if parts > 1 and OTHER_SIDE in text:
         return OTHER_SIDE.join(map(_shortened, text.split(OTHER_SIDE, 1)))
     half = _SHOWN_CHARACTERS // 2

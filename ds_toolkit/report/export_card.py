@@ -1,4 +1,4 @@
-"""Write an exported model's card, from the training records in the folder that it was exported from."""
+"""Write the model card for `ds-toolkit export`, from the run.json or checkpoint that the model is exported from."""
 
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,10 @@ _ADAPTER_SETTINGS = ("peft_type", "r", "lora_alpha", "use_dora", "use_rslora", "
 
 
 def write_export_card(folder: Path, origin: str, title: str, trust_remote_code: bool) -> None:
-    """Write the card of the model in `folder`, which was exported from the run, checkpoint or model `origin`."""
+    """Write a model card for the exported model in `folder`.
+
+    `origin` is the run's folder, the checkpoint or the model that was exported.
+    """
     source = open_model(Settings(model_name_or_path=str(folder), trust_remote_code=trust_remote_code))
     adapter, run = read_model_json(origin, ADAPTER_CONFIG) or {}, _run_record(origin)
     settings = run.get("settings", {})
@@ -47,13 +50,19 @@ def write_export_card(folder: Path, origin: str, title: str, trust_remote_code: 
 
 
 def _run_card(origin: str) -> str:
-    """Return the model card that the run wrote into its folder, or an empty string."""
+    """Return the text of the model card in the training run's output folder, or an empty string if there is none.
+
+    `origin` is that folder, or a checkpoint inside that folder.
+    """
     path = card_path(Path(origin).resolve().parent if is_checkpoint(origin) else Path(origin))
     return path.read_text(encoding="utf-8") if path.exists() else ""
 
 
 def _run_record(origin: str) -> dict[str, Any]:
-    """Return the contents of the origin's run.json. For a checkpoint, build the same form from its own state."""
+    """Return the settings and scores of the training run that produced the folder `origin`, in the form of run.json.
+
+    If `origin` is a checkpoint, the step and the evaluations come from the checkpoint's saved state.
+    """
     if not is_checkpoint(origin):
         return stored_record(Path(origin))
     state = Checkpoint(Path(origin)).state

@@ -1,4 +1,4 @@
-"""Write a run's model card. The card may be published, so it names files without their folders."""
+"""Write a training run's model card. Files are named without their folders, because the card may be published."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -39,7 +39,10 @@ def model_card(trainer: StepTrainer, scores: Mapping[str, float]) -> str:
 
 
 def _loads_beside_base(trainer: StepTrainer) -> bool:
-    """Return whether loading the adapter's folder without this toolkit gives the model that was trained."""
+    """Return whether the usual libraries can load the saved adapter onto its base model and get the trained model.
+
+    If they cannot, the user has to merge the adapter with `ds-toolkit export` first.
+    """
     source = trainer.job.source
     if source.vocabulary > source.model_vocabulary:
         # The tokenizer has added tokens, and transformers does not resize the base's embeddings for an adapter.

@@ -67,7 +67,10 @@ def _layout(job: Job) -> str:
 
 
 def describe_rows(rows: Rows, counts_learnt: bool) -> str:
-    """Describe the rows, with one line for each source."""
+    """Summarise a split's data for the terminal: one line for each file or dataset, with its rows and tokens.
+
+    If `counts_learnt` is true, a line also gives the number of tokens on which the loss is computed.
+    """
     return "\n".join(_describe_source(part, counts_learnt) for part in rows.each_source)
 
 

@@ -8,6 +8,8 @@ from ds_toolkit.utils import words
 from ds_toolkit.utils.text import aligned
 
 _SPEED_COLUMNS = ["strategy", "micro-batch", "room for", "longest row", "recompute", "sent/step", "tokens/s", "time"]
+# The options for long rows, each with the word that the "recompute" column shows for it.
+_LONG_ROW_WORDS = {"tiled_mlp": "tiled", "activation_offloading": "offloaded"}
 _BASES = {
     "calibrated": "rates measured on this machine",
     "datasheets": "datasheets and assumed rates (--calibrate measures this machine)",
@@ -65,7 +67,7 @@ def _host_memory(hardware: dict[str, Any]) -> str:
 
 
 def _fitting(plan: dict[str, Any]) -> list[str]:
-    """Return the table of the strategies that fit, and notes that explain its columns."""
+    """Return the lines of a table of the strategies that fit in memory, followed by notes on the table's columns."""
     fitting = [candidate for candidate in plan["candidates"] if candidate["fits"]]
     if not fitting:
         return []
@@ -97,7 +99,7 @@ def _not_fitting(plan: dict[str, Any]) -> list[str]:
 
 
 def _shortage(candidate: dict[str, Any], hardware: dict[str, Any]) -> str:
-    """Say how much memory a strategy needs on its devices or its host, and how much there is."""
+    """For a strategy that does not fit, say how much device or host memory it needs, and how much is available."""
     needed, capacity = candidate["needed_bytes"] + candidate["allowance_bytes"], candidate["capacity_bytes"]
     on_host = f"{words.size(candidate['host_needed_bytes'])} on a node that has {_host_memory(hardware)}"
     if needed <= capacity:
@@ -155,15 +157,11 @@ def _memory(candidate: dict[str, Any]) -> list[str]:
 
 
 def _speed(candidate: dict[str, Any]) -> list[str]:
-    recomputation = ["yes" if candidate["activation_checkpointing"] else "no"]
-    if candidate["tiled_mlp"]:
-        recomputation.append("tiled")
-    if candidate["activation_offloading"]:
-        recomputation.append("offloaded")
+    long_row_words = [word for option, word in _LONG_ROW_WORDS.items() if candidate[option]]
     return [
         candidate["title"],
         *(f"{candidate[name]:,}" for name in ("used_micro_batch_tokens", "largest_micro_batch_tokens", "longest_row")),
-        ", ".join(recomputation),
+        ", ".join(["yes" if candidate["activation_checkpointing"] else "no", *long_row_words]),
         _size(candidate["sent_bytes_per_step"]),
         f"{candidate['tokens_per_second']:,.0f}",
         words.duration(candidate["seconds_to_finish"]) if candidate["seconds_to_finish"] else "-",

@@ -11,13 +11,17 @@ from ds_toolkit.utils import words
 
 
 def _is_shown(name: str) -> bool:
-    """Return whether a task's metric is printed on the step's line. metrics.jsonl has every metric."""
+    """Return whether a logged metric is appended to the line that the terminal shows for a training step.
+
+    Standard keys such as the loss are not appended, and neither are details such as standard deviations. metrics.jsonl
+    has every metric.
+    """
     is_detail = name.endswith(("_std", "/std", "low_mean", "high_mean", "_seconds"))
     return name not in (*STEP_KEYS, "loss_scale", "repeats") and not is_detail
 
 
 class ProgressReport(TrainerCallback):
-    """Shows the progress of training."""
+    """A Trainer callback that updates the progress bar, and prints a line for each logged step and each evaluation."""
 
     def __init__(self, screen: Screen, meter: Meter) -> None:
         self.screen, self.meter = screen, meter

@@ -42,16 +42,20 @@ def saved_step(trainer: StepTrainer) -> int:
 
 
 def training_history(trainer: StepTrainer) -> History:
-    """Return the log history, without a final evaluation that was run on an earlier step's weights."""
+    """Return the Trainer's log history, without the last entry if that entry evaluates a reloaded best model.
+
+    Such an entry is logged at the last step, although it scores the weights of an earlier step.
+    """
     history = trainer.state.log_history
     is_repeated = saved_step(trainer) != trainer.state.global_step and evaluation_entries(history[-1:])
     return history[:-1] if is_repeated else history
 
 
 class MetricsFile(TrainerCallback):
-    """Writes metrics.jsonl.
+    """A Trainer callback that writes a line to metrics.jsonl for each logged step.
 
-    The first write replaces the file with the checkpoint's history, so that steps which are trained again appear once.
+    The first write replaces the whole file with the Trainer's log history. Otherwise a resumed run would list twice the
+    steps that it trains again.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -74,7 +78,7 @@ def _line(entry: dict[str, Any]) -> str:
 
 
 def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, Any]:
-    """Return the contents of run.json."""
+    """Return the contents of run.json, which has a finished run's settings, hardware, data, speed and scores."""
     job, meter, fast_paths = trainer.job, trainer.meter, trainer.rank_model.fast_paths()
     arguments, best = trainer.args.to_dict(), standing(trainer.args, training_history(trainer))
     return {
@@ -131,9 +135,9 @@ def data_record(rows: Rows) -> dict[str, Any]:
 
 
 def write_predictions(path: Path, rows: Rows, predictions: Iterable[dict[str, Any]]) -> None:
-    """Write each input row together with its prediction.
+    """Write a JSON Lines file in which each line has an input row's fields and the fields of the row's prediction.
 
-    If the row already has a key of the prediction, the prediction's key gets the prefix `new_`.
+    If a prediction's field has the same name as a field of the row, the prediction's field gets the prefix `new_`.
     """
     lines = []
     for record, prediction in zip(rows.records(), predictions, strict=True):

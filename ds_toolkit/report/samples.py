@@ -14,9 +14,12 @@ _OPENING_TOKENS = 8
 
 
 def sample(trainer: StepTrainer, label: str) -> dict[str, str]:
-    """Generate the sample answer, and return it with its prompt. Return an empty dict if no sample was asked for.
+    """Generate the model's answer to the sample prompt, and return `{"prompt": prompt, label: answer}`.
 
-    All ranks call this together. An error during generation is raised when the ranks next check whether to stop.
+    The result is empty if the task generates no text, or if the user gave neither --sample_prompt nor --sample_every.
+
+    All ranks must call this function together. Unless the forward pass runs collectives, an error in generation is not
+    raised here, but at the next point where all ranks check whether to stop.
     """
     job, task, prompt = trainer.job, trainer.job.task, trainer.job.settings.sample_prompt
     if not task.generates:
@@ -40,7 +43,7 @@ def sample(trainer: StepTrainer, label: str) -> dict[str, str]:
 
 @dataclass(eq=False)
 class SampleReport(TrainerHook):
-    """Shows a sample answer every --sample_every steps."""
+    """A Trainer callback that prints the model's answer to one prompt every --sample_every steps."""
 
     screen: Screen
 

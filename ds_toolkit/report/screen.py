@@ -17,10 +17,11 @@ from ds_toolkit.utils.text import printable
 
 
 class _Output:
-    """Wraps an output stream, so that writing raises no error if the program that reads it exits during training.
+    """Wraps an output stream, so that a write does not fail when the program that reads the stream has exited.
 
-    Such an error would end the run and lose the unsaved steps. Instead, a broken pipe asks the run to stop, as SIGPIPE
-    would. A closed terminal is ignored here, because the run gets SIGHUP if it should stop.
+    A failed write would end training and lose the unsaved steps. So during training, a broken pipe instead asks the run
+    to stop cleanly, as the signal SIGPIPE would. A closed terminal is ignored, because the system sends SIGHUP if the
+    run should stop.
     """
 
     def __init__(self, stream: IO[str]) -> None:
@@ -52,7 +53,7 @@ class _Output:
 
 
 class Screen:
-    """Prints text, notices and progress bars."""
+    """Prints text, notices and progress bars to the terminal. On ranks other than the main rank, it prints nothing."""
 
     def __init__(self, is_main: bool, shows_bars: bool = True) -> None:
         output = cast(IO[str], _Output(sys.stdout))

@@ -1,1 +1,1 @@
-"""Helpers for files, text and hardware. Nothing here knows about training."""
+"""General helpers for files, text and hardware. These modules import none of the toolkit's training code."""

@@ -1,4 +1,7 @@
-"""Locate the toolkit's caches. They are inside the cache folder of `datasets`, so HF_DATASETS_CACHE moves them too."""
+"""Locate the toolkit's caches on disk.
+
+The caches are inside the cache folder of the `datasets` library, so setting HF_DATASETS_CACHE moves them too.
+"""
 
 from pathlib import Path
 from typing import Literal

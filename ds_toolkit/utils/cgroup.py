@@ -1,4 +1,7 @@
-"""Read the memory and CPU limits that a container or a job scheduler sets. The host's totals do not show them."""
+"""Read the memory and CPU limits that a container or a job scheduler sets through Linux's cgroups.
+
+The machine's total memory and core count do not reflect these limits.
+"""
 
 import math
 from collections.abc import Iterator
@@ -8,9 +11,10 @@ _MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def _folders(controller: str) -> Iterator[Path]:
-    """Yield the folders of this process's cgroup and its ancestors, since any of them may set a limit.
+    """Yield the folders of this process's cgroup and of its ancestors, because any of them may set a limit.
 
-    A line of /proc/self/cgroup counts if it lists `controller`, or if it lists no controllers, as under cgroup v2.
+    `controller` is "memory" or "cpu". Under cgroup v1, only that controller's folders are yielded. Under cgroup v2, all
+    controllers share the same folders.
     """
     lines = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []
     for _, controllers, path in (line.split(":", 2) for line in lines):
@@ -20,18 +24,21 @@ def _folders(controller: str) -> Iterator[Path]:
 
 
 def _numbers(folder: Path, *names: str) -> list[float]:
-    """Return the numbers in the named files, skipping files that do not exist. "No limit" becomes infinity."""
+    """Return the numbers in these files of a cgroup's folder, skipping files that do not exist.
+
+    The values "max" and "-1" mean that there is no limit, and are returned as infinity.
+    """
     words = (word for name in names if (folder / name).exists() for word in (folder / name).read_text().split())
     return [math.inf if word in ("max", "-1") else int(word) for word in words]
 
 
 def memory_limit() -> float:
-    """Return the memory limit in bytes, or infinity if there is none."""
+    """Return the cgroup's memory limit for this process in bytes, or infinity if there is no limit."""
     limits = (_numbers(folder, "memory.max", "memory.limit_in_bytes") for folder in _folders("memory"))
     return min((limit for found in limits for limit in found), default=math.inf)
 
 
 def cpu_limit() -> float:
-    """Return the CPU quota in cores, or infinity if there is none."""
+    """Return the cgroup's CPU quota for this process in cores, or infinity if there is no quota."""
     quotas = (_numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for folder in _folders("cpu"))
     return min((quota[0] / quota[1] for quota in quotas if quota), default=math.inf)

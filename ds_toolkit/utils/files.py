@@ -35,7 +35,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def require_file(path: str, flag: str) -> None:
-    """Refuse a path that is not a regular file. `flag` is the flag that gave the path."""
+    """Raise a `UserError` unless `path` is a regular file. The message names `flag`, the flag that gave the path."""
     # Use `os.path`, because for a name that is too long it returns False where `Path` would raise.
     if os.path.isdir(path or "."):
         raise UserError(f"{flag}: {path} is a folder. Name one file.")
@@ -46,18 +46,18 @@ def require_file(path: str, flag: str) -> None:
 
 
 def expanded(name: str | os.PathLike[str]) -> Path:
-    """Expand a leading ~ in a path.
+    """Expand a leading ~ in a path to the home folder.
 
-    As in a shell, ~name stays unchanged if there is no such user; `Path` would raise.
+    As in a shell, ~name stays unchanged if there is no such user. `Path.expanduser` would raise an error instead.
     """
     return Path(os.path.expanduser(name))
 
 
 def existing_paths(name: str, flag: str) -> list[Path]:
-    """Return the paths that `name` stands for, and refuse a name that matches nothing.
+    """Return the existing paths that `name` matches, and raise a `UserError` if there are none.
 
-    The name may be a file, a folder, a glob pattern, or the name that several files share before their suffixes, as
-    "train" is for train.source and train.target.
+    `name` may be a file, a folder or a glob pattern. It may also be a file name without its suffix: "train" matches
+    train.source and train.target.
     """
     path = expanded(name)
     if name and os.path.exists(path):
@@ -119,7 +119,8 @@ def encoding_of(path: str | Path, remedy: str = "save it as UTF-8") -> str:
 def _sample(path: str | Path) -> bytes:
     """Return a sample of the file's bytes, from which chardet detects the encoding.
 
-    Long runs of plain ASCII are shortened, because chardet reads only the start of the sample.
+    Long runs of plain ASCII are shortened, so that the non-ASCII bytes fall within the limited length that chardet
+    reads.
     """
 
     def shortened(run: re.Match[bytes]) -> bytes:
@@ -138,10 +139,11 @@ def _sample(path: str | Path) -> bytes:
 
 
 def _refuse_damaged_utf8(path: str | Path) -> None:
-    """Refuse a file that is mostly UTF-8 but has some invalid bytes.
+    """Raise a `UserError` if a file is mostly UTF-8 but has some invalid bytes.
 
-    One stray byte makes chardet choose another encoding, which would garble the rest of the file. In a file that really
-    has another encoding, few non-ASCII words are valid UTF-8 by chance.
+    Otherwise one stray byte would make chardet choose another encoding, which would garble the rest of the file. A file
+    counts as mostly UTF-8 if over a quarter of its non-ASCII words are valid UTF-8, because in other encodings few
+    words are valid UTF-8 by chance.
     """
     words, undecoded = 0, 0
     for block in islice(_escaped_blocks(path, "utf-8"), _MAX_BLOCKS):
@@ -161,7 +163,10 @@ def _escaped_blocks(path: str | Path, encoding: str) -> Iterator[str]:
 
 
 def _first_undecoded(path: str | Path, encoding: str) -> str:
-    """Return "PATH, line N" for the file's first byte that cannot be decoded, or only the path if that is unknown."""
+    """Return the location of the file's first byte that cannot be decoded, as "PATH, line N".
+
+    Return only the path if the line cannot be found.
+    """
     line = 1
     # Ignore errors, because `surrogateescape` cannot represent every invalid byte in UTF-16.
     with suppress(UnicodeError):
@@ -175,9 +180,10 @@ def _first_undecoded(path: str | Path, encoding: str) -> str:
 
 @contextmanager
 def open_text(path: str | Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """Open a text file, which may be compressed.
+    """Open a text file, which may be compressed. The encoding is detected unless `encoding` is given.
 
-    Line ends become "\\n", inside quoted cells too, so that a file gives the same tokens from Windows.
+    All line ends are read as "\\n", even inside a CSV file's quoted cells, so that a file gives the same tokens whether
+    or not it was written on Windows.
     """
     encoding = encoding or encoding_of(path)
     try:
@@ -192,7 +198,10 @@ def open_text(path: str | Path, encoding: str | None = None) -> Iterator[TextIO]
 
 
 def read_settings_text(path: str, max_bytes: int) -> str:
-    """Read a settings file. A Markdown code fence around the whole text is removed, and line numbers are kept."""
+    """Return the text of a settings file.
+
+    If a Markdown code fence surrounds the whole text, the fence is removed without changing the other lines' numbers.
+    """
     with _open_bytes(path) as content:
         if len(content.read(max_bytes + 1)) > max_bytes:
             raise UserError(f"{path} has more than {max_bytes:,} bytes, too many for settings. Name the right file.")
@@ -203,7 +212,7 @@ def read_settings_text(path: str, max_bytes: int) -> str:
 
 
 def write_new(path: str, text: str) -> None:
-    """Write a new file, and refuse to overwrite an existing one. This is how --output_file is written."""
+    """Write text to the file that --output_file names, and raise a `UserError` if that file exists already."""
     remedy = "Choose another --output_file."
     with explaining_os_errors(f"Cannot write {path}", remedy), expanded(path).open("xb") as file:
         file.write(text.encode())
@@ -214,13 +223,16 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Write a UTF-8 text file atomically."""
+    """Write a UTF-8 text file under a temporary name and then rename it, so that readers never see a partial file."""
     with replacing(path) as unfinished:
         unfinished.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, and rename it to `path` after the block, so that readers never see a partial file."""
+    """Yield a temporary path to write to, and rename that file to `path` when the `with` block ends.
+
+    Readers of `path` therefore never see a partial file.
+    """
     yield (unfinished := path.with_name(f".{path.name}.partial"))
     unfinished.replace(path)

@@ -75,7 +75,7 @@ def _cpuinfo_field(name: str) -> str | None:
 def _device_model(device: torch.device) -> str:
     """Return a GPU's compute capability, or a CPU's family and model number.
 
-    The device's name alone does not identify it, because virtual machines give several CPU generations the same name.
+    A CPU's name alone does not identify the CPU, because virtual machines give several CPU generations the same name.
     """
     if device.type == "cuda":
         return "compute capability {}.{}".format(*torch.cuda.get_device_capability(device))

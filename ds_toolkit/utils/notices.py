@@ -1,4 +1,7 @@
-"""Collect and show notices: INFO records of the package's logger, which tell the user about a choice or a risk."""
+"""Collect and show notices: messages that tell the user about a risk, or about a choice that the toolkit has made.
+
+A notice is an INFO record of the "ds_toolkit" logger.
+"""
 
 import logging
 import sys
@@ -21,7 +24,7 @@ class _Handler(logging.Handler):
 
 
 def notify(notice: str) -> None:
-    """Tell the user about a choice or a risk."""
+    """Log a notice, which tells the user about a risk, or about a choice that the toolkit has made."""
     _LOGGER.info(notice)
 
 
@@ -30,16 +33,19 @@ def to_standard_error(notice: str) -> None:
 
 
 def held() -> AbstractContextManager[list[str]]:
-    """Collect the block's notices in a list instead of showing them.
+    """Return a context manager that collects logged notices in a list, instead of showing them to the user.
 
-    If a `shown` block is entered inside this block, it shows the notices collected so far.
+    If `with shown(...)` is entered inside the context, the notices that were collected so far are shown then.
     """
     return shown(None)
 
 
 @contextmanager
 def dropped_on_error(error_class: type[Exception]) -> Iterator[None]:
-    """Log the block's notices when it ends, or drop them if it raises `error_class`."""
+    """Delay the notices that are logged inside the `with` block until the block ends.
+
+    If the block raises `error_class`, the notices are discarded.
+    """
     collected: list[str] = []
     try:
         with held() as collected:
@@ -54,9 +60,10 @@ def dropped_on_error(error_class: type[Exception]) -> Iterator[None]:
 
 @contextmanager
 def shown(show: Callable[[str], object] | None) -> Iterator[list[str]]:
-    """Pass each notice to `show`, starting with any that an outer `held` block collected.
+    """Inside the `with` block, pass each logged notice to `show`.
 
-    If `show` is None, the notices are collected in the yielded list.
+    Notices that an enclosing `with held()` has collected are passed first. If `show` is None, the notices are collected
+    in the yielded list instead.
     """
     handler, earlier = _Handler(show), (_LOGGER.handlers, _LOGGER.level, _LOGGER.propagate)
     for outer in _LOGGER.handlers:

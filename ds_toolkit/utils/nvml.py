@@ -1,4 +1,4 @@
-"""Query a GPU through NVIDIA's management library, NVML. Each query returns None if NVML cannot answer it."""
+"""Query a GPU through NVIDIA's management library, NVML. A query returns None if NVML reports an error."""
 
 import os
 import statistics
@@ -19,9 +19,9 @@ _NVLINK_BYTES = 25e9
 
 
 def _nvml_query(query: Callable[..., T]) -> Callable[..., T | None]:
-    """Make a function run with NVML initialised, and return None on an NVML error.
+    """Decorate a function so that NVML is initialised while it runs, and so that it returns None on an NVML error.
 
-    NVML counts its initialisations, so queries may nest or overlap.
+    Decorated functions may call each other or run at the same time, because NVML counts its initialisations.
     """
 
     @wraps(query)
@@ -38,7 +38,10 @@ def _nvml_query(query: Callable[..., T]) -> Callable[..., T | None]:
 
 
 def _handle(device: torch.device) -> Any:
-    """Find a GPU by its CUDA UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER."""
+    """Return NVML's handle for a CUDA device.
+
+    The device is looked up by UUID, because NVML's indices ignore CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER.
+    """
     uuid = torch.cuda.get_device_properties(device).uuid
     try:
         return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
@@ -85,8 +88,11 @@ def links(device: torch.device) -> Links:
     possible = range(pynvml.NVML_NVLINK_MAX_LINKS)
     active = [link for link in possible if _nvml_query(pynvml.nvmlDeviceGetNvLinkState)(handle, link)]
     ends = {_gpu_at_end(handle, link) for link in active}
-    pcie = lane * pynvml.nvmlDeviceGetMaxPcieLinkWidth(handle)
-    return Links(pcie, len(active) * _NVLINK_BYTES, is_bridged=len(ends) == 1 and None not in ends)
+    return Links(
+        pcie=lane * pynvml.nvmlDeviceGetMaxPcieLinkWidth(handle),
+        nvlink=len(active) * _NVLINK_BYTES,
+        is_bridged=len(ends) == 1 and None not in ends,
+    )
 
 
 @_nvml_query
@@ -111,7 +117,10 @@ def memory_bandwidth(device: torch.device) -> float:
 
 
 class Utilisation:
-    """Measures the fraction of the time between `start` and `stop` in which a kernel ran, averaged over the GPUs."""
+    """Measures GPU utilisation between `start` and `stop`: the fraction of the time in which a kernel was running.
+
+    The result is averaged over the GPUs.
+    """
 
     def __init__(self, devices: list[torch.device]) -> None:
         self.gpus = [device for device in devices if device.type == "cuda"]

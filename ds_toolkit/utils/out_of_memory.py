@@ -20,9 +20,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class BatchSplitter:
-    """Runs work on a batch, and halves the batch whenever it runs out of memory.
+    """Calls a function on a batch. If memory runs out, calls the function again on each half of the batch.
 
-    The work must use no collectives and have no side effects, because a single rank may repeat it.
+    The function must use no collectives and have no side effects, because one rank may repeat the call while the other
+    ranks do not.
     """
 
     def __init__(self, may_split: bool) -> None:
@@ -30,9 +31,10 @@ class BatchSplitter:
         self._has_split = False
 
     def run(self, work: Callable[[Sequence[T]], R], items: Sequence[T], together: int = 1) -> list[R]:
-        """Return the result of `work` for each part of `items`, in order.
+        """Call `work` on `items`, and return the result in a list. If memory runs out, retry on each half of `items`.
 
-        Groups of `together` items are never split.
+        After a retry, the list has one result for each part, in order. Each run of `together` consecutive items stays
+        in one part.
         """
         try:
             return [work(items)]

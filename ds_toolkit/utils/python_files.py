@@ -15,7 +15,11 @@ from ds_toolkit.utils.files import require_file
 
 
 def import_file(file: str, flag: str) -> ModuleType:
-    """Import the file that a flag names, only once. Like a script, the file may import modules from its folder."""
+    """Import a user's Python file by its path. A second call with the same file returns the same module.
+
+    Like a script, the file may import modules from its folder. `flag` is the flag that gave the path, for error
+    messages.
+    """
     require_file(file, flag)
     path = Path(file).resolve()
     try:

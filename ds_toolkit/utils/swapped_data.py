@@ -8,7 +8,7 @@ from torch import Tensor
 
 @contextmanager
 def swapped_data(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Within the `with` block, set the `.data` of each tensor that is a key of `values` to the tensor it maps to.
+    """Inside the `with` block, set `tensor.data = values[tensor]` for each key of `values`, and restore it afterwards.
 
     Nothing is copied, and the original storage is not changed.
     """

@@ -29,7 +29,10 @@ def aligned(rows: list[list[str]]) -> list[str]:
 
 
 def as_json_value(value: object) -> str:
-    """Convert a value that JSON cannot represent to text. For bytes, such as an image, give only the length."""
+    """Return a string to write in place of a value that JSON cannot represent.
+
+    For bytes, such as an image, the string gives only the length.
+    """
     return f"<{len(value):,} bytes>" if isinstance(value, bytes) else str(value)
 
 

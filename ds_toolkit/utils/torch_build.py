@@ -21,14 +21,14 @@ _ANSWER_SECONDS = 60
 
 
 class Gpus(NamedTuple):
-    """The driver's version and the GPUs' compute capabilities."""
+    """This machine's NVIDIA driver version, and the compute capability of each of its GPUs."""
 
     driver: str
     capabilities: tuple[Capability, ...]
 
 
 class Build(NamedTuple):
-    """A build of torch, with its CUDA version and the architectures that it has code for."""
+    """A build of torch, with its CUDA version and the GPU architectures that it was compiled for."""
 
     version: str
     # None for a build for CPUs only.
@@ -46,7 +46,7 @@ DEFAULT_BUILD = next(iter(BUILDS))
 
 
 def machine_gpus() -> Gpus | None:
-    """Return the GPUs that the driver reports, even if torch cannot use them. Return None if there is no GPU."""
+    """Return the GPUs that nvidia-smi reports, even if torch cannot use them. Return None if there is no GPU."""
     if not (drivers := _query("driver_version")):
         return None
     # A driver that cannot report compute capabilities is older than any of the builds of torch listed here.
@@ -63,14 +63,15 @@ def _query(field: str) -> list[str]:
 
 
 def are_hidden() -> bool:
-    """Return whether the user has asked CUDA to see no GPU."""
+    """Return whether CUDA_VISIBLE_DEVICES is set to a value that hides all GPUs."""
     return os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles")
 
 
 def has_kernels(build: Build, capability: Capability) -> bool:
     """Return whether a build of torch has kernels that run on a GPU with this compute capability.
 
-    Machine code ("sm_80") also runs on later GPUs, but only within the same major version of the capability.
+    Machine code such as "sm_80" also runs on later GPUs of the same major version, such as 8.6. PTX code such as
+    "compute_90" runs on all later GPUs.
     """
     for kind, _, digits in (name.rstrip("af").partition("_") for name in build.architectures):
         built = divmod(int(digits), 10)
@@ -80,7 +81,7 @@ def has_kernels(build: Build, capability: Capability) -> bool:
 
 
 def mismatch(build: Build, gpus: Gpus) -> str | None:
-    """Return why this build cannot use these GPUs, or None if it can."""
+    """Return the reason why this build of torch cannot use these GPUs, or None if it can use them."""
     if build.cuda is None:
         return f"This machine has GPUs (driver {gpus.driver}), but torch {build.version} is built for CPUs only"
     name = f"torch {build.version} for CUDA {build.cuda}"
@@ -98,9 +99,9 @@ def suitable_build(gpus: Gpus) -> str | None:
 
 
 def install_commands(name: str) -> list[list[str]]:
-    """Return the commands that install a suitable torch into the active environment.
+    """Return the commands that install the torch build `name`, such as "cu126", into the active environment.
 
-    uv knows where each build is published.
+    The commands use uv, because uv knows the package index on which each build is published.
     """
     options = ["--reinstall-package", "torch", "--torch-backend", name]
     return [["pip", "install", "uv"], ["uv", "pip", "install", *options, f"torch=={DEFAULT_VERSION}"]]

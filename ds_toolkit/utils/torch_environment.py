@@ -1,4 +1,4 @@
-"""Set the environment variables that torch reads only once, on import or at its first allocation."""
+"""Set defaults for environment variables that torch reads only once, when it is imported or first allocates memory."""
 
 import os
 from collections.abc import MutableMapping

@@ -1,8 +1,9 @@
 """Check whether Triton works on this machine, by launching one trivial kernel.
 
 Triton compiles its driver and each kernel on first use. That needs a C compiler, Python's headers, a writable cache,
-`ldconfig` and `libcuda.so.1`, any of which a container may lack. If the trivial kernel fails, the machine is at fault,
-and Triton is not used. A failure in one of the toolkit's real kernels is still an error.
+`ldconfig` and `libcuda.so.1`, any of which a container may lack. If the trivial kernel fails, the machine lacks
+something, so the toolkit runs without Triton. If the trivial kernel works, a failure in one of the toolkit's real
+kernels is raised as an error.
 """
 
 import os
@@ -21,7 +22,7 @@ from ds_toolkit.utils.out_of_memory import is_out_of_memory
 
 @cache
 def triton_disabled_reason(device: torch.device) -> str | None:
-    """Return why Triton cannot launch kernels on this GPU, with the remedy, or None if it can."""
+    """Return the reason why Triton cannot launch kernels on this GPU, with the remedy. Return None if Triton works."""
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0):
         return "Triton needs a Volta GPU or a later one"
     if not find_spec("triton"):
@@ -40,9 +41,9 @@ def triton_disabled_reason(device: torch.device) -> str | None:
 
 
 def _unwritable_cache() -> str | None:
-    """Return a reason if Triton's cache folder is not writable, and otherwise None.
+    """Return an error message if Triton's cache folder is not writable, and otherwise None.
 
-    Launching the test kernel may not reveal this fault, because that kernel may be in the cache already.
+    Launching a test kernel would not always reveal this fault, because the test kernel may be in the cache already.
     """
     from triton import knobs
 

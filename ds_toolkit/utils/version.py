@@ -1,3 +1,3 @@
-"""The version of the toolkit. It has a module of its own, so that reading it imports nothing else of the package."""
+"""The version of the toolkit. This separate module lets other code read the version without importing anything else."""
 
 __version__ = "0.1.0"

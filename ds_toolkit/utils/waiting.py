@@ -1,6 +1,6 @@
 """Track whether this rank is waiting for other ranks or for its GPU.
 
-The watchdog uses this to blame a hang on the ranks that are not waiting.
+When a run hangs, the watchdog (`distributed.watchdog`) reports the ranks that are not waiting as the cause.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ _depth = 0
 
 @contextmanager
 def waiting() -> Iterator[None]:
-    """Mark this rank as waiting for the duration of a block, or of a decorated function."""
+    """Mark this rank as waiting for other ranks or for its GPU, during a `with` block or a decorated function."""
     global _depth
     _depth += 1
     try:

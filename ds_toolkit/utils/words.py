@@ -44,9 +44,9 @@ def counted(count: int, noun: str) -> str:
 
 
 def digits(score: str) -> int:
-    """Return how many decimal places to show for a metric.
+    """Return how many decimal places to show for the metric with this name.
 
-    Text metrics such as ROUGE get fewer places, because they range up to 100 and the other metrics up to 1.
+    Text metrics such as ROUGE get fewer places, because they range up to 100 while other scores range up to 1.
     """
     if score.endswith(("rows_with_loss", "rows_with_answer")):
         return 0
@@ -54,9 +54,10 @@ def digits(score: str) -> int:
 
 
 def scores(metrics: Mapping[str, float]) -> str:
-    """Format evaluation metrics: one line for all rows, and one line for each data source that was scored separately.
+    """Format evaluation metrics as text: one line for all rows, and one line for each separately scored data source.
 
-    In `metrics`, each line's metrics are followed by a key that ends in "rows" and gives their number of rows.
+    The order of `metrics` matters. A key that ends in "rows" gives a number of rows, and ends the line that has the
+    metrics before that key.
     """
     lines, group = [], dict[str, float]()
     for key, value in metrics.items():

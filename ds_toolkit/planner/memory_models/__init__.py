@@ -1,5 +1,6 @@
-"""Model what each engine allocates in addition to the forward and backward pass.
+"""Predict the memory that DDP and ZeRO allocate, in addition to the tensors of the forward and backward pass.
 
-The models are written from the source code of DeepSpeed and DDP. `planner.memory` reports the events of a step to a
-model in order, and the model counts the bytes that it holds for each purpose.
+Each strategy has a `MemoryModel` class, which follows the source code of DeepSpeed or DDP. `planner.memory` calls that
+class's methods for each event of a step, such as a gradient becoming ready. The methods count the bytes that are in use
+for parameters, gradients, optimizer state and buffers.
 """

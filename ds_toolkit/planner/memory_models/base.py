@@ -1,4 +1,7 @@
-"""Memory model for one device and for DDP, and the records that all memory models share."""
+"""Predict the memory of training on one device or under DDP.
+
+This module also has the base class and the data classes that the predictions for ZeRO build on.
+"""
 
 import math
 from collections.abc import Iterable
@@ -30,7 +33,7 @@ _DEFAULTS = {
 
 @dataclass
 class Tally:
-    """Counts the bytes that a device holds for each purpose, and records their peak."""
+    """Counts a device's bytes in use by category, such as parameters or gradients, and records the total's peak."""
 
     held: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
     total: float = 0.0
@@ -52,7 +55,7 @@ class Tally:
 
 
 class Teacher(NamedTuple):
-    """The size of a teacher model, which runs a forward pass before each step."""
+    """The size of distillation's teacher model, which runs a forward pass before each optimizer step."""
 
     weight_bytes: int
     head_bytes: int
@@ -61,7 +64,7 @@ class Teacher(NamedTuple):
 
 
 class Sampling(NamedTuple):
-    """The sizes that decide the memory and time with which one rank samples completions before a step."""
+    """The sizes from which the planner predicts one rank's memory and time for sampling GRPO's completions."""
 
     # The next four fields describe one batch of sampling.
     prompts: int
@@ -85,7 +88,7 @@ class Sampling(NamedTuple):
 
 @dataclass(frozen=True)
 class Setup:
-    """The options of an engine that affect its memory use and speed."""
+    """The strategy and the training options from which the planner predicts a step's memory use and speed."""
 
     strategy: Strategy
     # The resolved `zero_optimization` block.
@@ -122,7 +125,7 @@ class Setup:
         return self.strategy.shards_gradients and not self.coalesces
 
     def size(self, key: str) -> float:
-        """Return a size from the `zero_optimization` block, in elements."""
+        """Return a size in elements from the DeepSpeed config's `zero_optimization` block, or DeepSpeed's default."""
         return float(self.zero.get(key, _DEFAULTS[key]))
 
     def gathers_once(self, elements: float) -> bool:
@@ -130,7 +133,7 @@ class Setup:
         return elements <= min(self.size("stage3_max_live_parameters"), self.size("stage3_max_reuse_distance"))
 
     def samples_whole(self, elements: float) -> bool:
-        """Return whether a rank holds all parameters of a model of this size while it samples."""
+        """Return whether each rank has all parameters gathered while it generates text, for a model of this size."""
         requested = bool(self.sampling and self.sampling.gathers)
         return not self.strategy.shards_parameters or requested or elements <= self.size("stage3_max_live_parameters")
 
@@ -139,16 +142,17 @@ class Setup:
         return state_width(self.optim)
 
     def state_bytes(self, weight: Weight) -> float:
-        """Return the size of the optimizer state for one weight."""
+        """Return the bytes of optimizer state for one weight."""
         stays_fp32 = self.optim.endswith("8bit") and (weight.is_embedding or weight.elements < _LEAST_IN_EIGHT_BITS)
         return weight.elements * (8 if stays_fp32 else self.state_width)
 
 
 def pinned_excess(setup: Setup, held: Iterable[float], freed: Iterable[float] = ()) -> float:
-    """Return the host memory that pinned buffers of these sizes waste, if the run cannot pin exact sizes.
+    """Return the host memory that is wasted because torch rounds each pinned buffer up to a power of two.
 
-    torch rounds each pinned buffer up to a power of two. A `held` buffer wastes the difference. A `freed` buffer wastes
-    its whole rounded size, since it stays in the allocator's cache.
+    `held` has the sizes of buffers that are in use, each of which wastes the bytes that the rounding adds. `freed` has
+    the sizes of freed buffers, each of which wastes its whole rounded size, because the allocator keeps it cached. The
+    result is 0 without GPUs, or if torch can be told to pin exact sizes.
     """
     if not setup.on_gpus or can_pin_exact_sizes(setup.offloads_activations):
         return 0
@@ -160,10 +164,10 @@ def _next_power_of_two(size: float) -> float:
 
 
 class MemoryModel:
-    """Memory model for one device and for DDP, where gradients are not sharded. The ZeRO models extend it.
+    """Counts the memory of a simulated optimizer step on one device or under DDP. Subclasses do the same for ZeRO.
 
-    DDP's gradients are views of its buckets. If DDP rebuilds its buckets, the gradients are separate tensors instead.
-    Methods name a weight by its index in the trace.
+    Under DDP, gradients are counted as views of DDP's buckets. If DDP rebuilds its buckets, the gradients are counted
+    as separate tensors instead. A method's `weight` argument is an index into `Trace.weights`.
     """
 
     def __init__(self, setup: Setup, share: Share, replica: int, has_stepped: bool) -> None:
@@ -189,7 +193,10 @@ class MemoryModel:
             self.make_state()
 
     def start(self, share: Share) -> float:
-        """Count the memory that exists before any step. Return the optimizer state's future size on the device."""
+        """Count the memory that is allocated before the first step, such as the parameters.
+
+        Return the bytes of optimizer state that the first step will allocate on the device.
+        """
         self.tally.add("parameters", sum(self.bytes.values()))
         if self.setup.replicas > 1:
             self.gradients_are_views = self.setup.ddp_keeps_buckets
@@ -203,15 +210,17 @@ class MemoryModel:
         self.pending_state_bytes = 0
 
     def begin_forward(self) -> None:
-        """Note that a micro-batch starts its forward pass.
+        """Update the simulated memory when a micro-batch starts its forward pass.
 
-        This does nothing here. ZeRO-3's model resets its count of the parameters that are still to be gathered.
+        The base class does nothing. The subclass for ZeRO-3 resets its count of the parameters that remain to be
+        gathered.
         """
 
     def use(self, weight: int, moment: int) -> None:
-        """Count the memory that is needed to use a weight: none here, and the gathered parameters under ZeRO-3.
+        """Update the simulated memory when a layer uses a weight.
 
-        `moment` is the position of this use among the events of a micro-batch's forward and then backward pass.
+        The base class does nothing. The subclass for ZeRO-3 counts the gathered parameters. `moment` is the index of
+        this event in the list of a micro-batch's events, where the backward pass's events follow the forward pass's.
         """
 
     def gradient(self, weight: int) -> None:
@@ -223,7 +232,10 @@ class MemoryModel:
             self.tally.add("gradients", self.gradient_bytes[weight])
 
     def add_to_bucket(self, weight: int) -> bool:
-        """Queue a gradient for ZeRO to reduce. Return whether it is small enough to be copied into the bucket."""
+        """Add a weight's gradient to ZeRO's reduce bucket, after reducing the bucket if the gradient would overflow it.
+
+        Return whether the gradient is small enough to be copied into the bucket.
+        """
         if self.filled + self.elements[weight] > self.capacity:
             self.flush()
         self.bucket.append(weight)
@@ -231,12 +243,13 @@ class MemoryModel:
         return self.elements[weight] <= self.capacity
 
     def flush(self) -> None:
-        """Reduce the bucket's gradients, and empty it."""
+        """Simulate reducing the gradients in ZeRO's bucket, and empty the bucket. The base class does nothing."""
 
     def end_backward(self) -> None:
-        """Update the memory counts once a micro-batch's backward pass has ended.
+        """Update the simulated memory when a micro-batch's backward pass has ended.
 
-        This does nothing here. The ZeRO models reduce the gradients that are due, and free the memory that those held.
+        The base class does nothing. The subclasses for ZeRO reduce the waiting gradients, and free those gradients'
+        memory.
         """
 
     def step(self) -> None:
@@ -245,10 +258,11 @@ class MemoryModel:
         self.update(self.trained_elements, max((self.elements[index] for index in self.trained), default=0))
 
     def update(self, elements: float, largest: float) -> None:
-        """Count the temporary memory for updating `elements` parameters, whose largest tensor has `largest` elements.
+        """Count the temporary memory that the optimizer needs to update parameters with `elements` elements in total.
 
-        An unfused optimizer allocates the square root of its state: for all tensors at once on a GPU, and for one
-        tensor at a time on a CPU.
+        An unfused optimizer such as Adam allocates a tensor for the square root of its second moment. On a GPU it does
+        so for all parameters at once. On a CPU it does so for one parameter at a time, so only `largest`, the largest
+        parameter's element count, matters.
         """
         if not self.setup.optim.endswith(("_fused", "bit")) and self.setup.optim != "sgd":
             self.tally.add_temporary("optimizer", 4 * (elements if self.setup.on_gpus else 2 * largest))

@@ -1,14 +1,14 @@
-"""Memory model for ZeRO-1 and ZeRO-2, written from DeepSpeed's `stage_1_and_2.py`."""
+"""Predict the memory of a step under ZeRO-1 and ZeRO-2, following DeepSpeed's `stage_1_and_2.py`."""
 
 from ds_toolkit.planner.memory_models.base import GRADIENT_WIDTH, NORM_WIDTH, MemoryModel, pinned_excess
 from ds_toolkit.planner.tracing.timeline import Share
 
 
 class Zero12(MemoryModel):
-    """Memory model for ZeRO-1 and ZeRO-2.
+    """Counts the memory of a simulated optimizer step under ZeRO-1 or ZeRO-2.
 
-    Gradients are reduced in buckets. In fp32, a rank then keeps the full gradient of every parameter that overlaps its
-    partition. In half precision, it adds the reduced gradients to one flat buffer of the partition's size.
+    ZeRO reduces gradients in buckets. In fp32, a rank then keeps the full gradient of every parameter that overlaps the
+    rank's partition. In half precision, the rank adds the reduced gradients to one flat buffer of the partition's size.
     """
 
     def start(self, share: Share) -> float:

@@ -1,4 +1,4 @@
-"""Memory model for ZeRO-3, written from DeepSpeed's `stage3.py`."""
+"""Predict the memory of a step under ZeRO-3, following DeepSpeed's `stage3.py`."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -8,10 +8,11 @@ from ds_toolkit.planner.tracing.timeline import Moment, Share
 
 
 class Zero3(MemoryModel):
-    """Memory model for ZeRO-3.
+    """Counts the memory of a simulated optimizer step under ZeRO-3.
 
-    Parameters are all-gathered in units. A unit is all weights of one block, or one weight outside the blocks.
-    Prefetching runs ahead until `stage3_max_live_parameters` are gathered, and a unit is released after its last use.
+    Parameters are all-gathered in units. A unit is all weights of one transformer block, or one weight outside the
+    blocks. ZeRO-3 prefetches units until `stage3_max_live_parameters` parameters are gathered, and releases each unit
+    after the unit's last use.
     """
 
     def start(self, share: Share) -> float:
@@ -74,9 +75,9 @@ class Zero3(MemoryModel):
         return 0
 
     def _sub_groups(self) -> list[float]:
-        """Return the number of elements in each sub-group of parameters that ZeRO-3's optimizer updates at a time.
+        """Return the number of elements in each of ZeRO-3's sub-groups. The optimizer updates one sub-group at a time.
 
-        A sub-group ends with the parameter that brings it to `sub_group_size` elements or more.
+        Parameters are added to a sub-group until the sub-group has at least `sub_group_size` elements.
         """
         sizes = [0.0]
         for index in self.trained:
@@ -86,9 +87,10 @@ class Zero3(MemoryModel):
         return sizes
 
     def _pinned_excess(self) -> float:
-        """Return the host memory that the pinned buffers waste.
+        """Return the host memory that offloading wastes, because torch rounds pinned buffers up to a power of two.
 
-        Each weight's shard is pinned when it loads. The shards of trained weights are then moved into one buffer.
+        ZeRO-3 pins each weight's shard when the weight loads. It then moves the shards of the trained weights into one
+        buffer, and their first buffers are freed.
         """
         strategy, held, freed = self.setup.strategy, list[float](), list[float]()
         if strategy.offload_parameters == "cpu":
@@ -103,11 +105,13 @@ class Zero3(MemoryModel):
         return pinned_excess(self.setup, held, freed)
 
     def _prefetches(self, moments: list[Moment], offset: int) -> dict[int, list[float]]:
-        """Return the bytes of prefetch buffers that each event of a pass allocates (positive) or frees (negative).
+        """Work out when ZeRO-3 allocates and frees its prefetch buffers during a forward or backward pass.
 
-        A unit is one block's weights, or one weight outside the blocks. Units that are prefetched together arrive in
-        one buffer. They are copied out of it when the first of them is used, and the buffer is freed when the last of
-        them is first used.
+        The result maps an event's index to sizes in bytes: positive for an allocation, and negative for a release.
+
+        ZeRO-3 gathers weights in units: all weights of one block, or one weight outside the blocks. Units that are
+        prefetched together share one buffer. The buffer is counted from the first use of its first unit, when the
+        weights are copied out of the buffer. It is freed at the first use of its last unit.
         """
         first_use: dict[Hashable, int] = {}
         for position, moment in enumerate(moments, offset):
@@ -132,7 +136,7 @@ class Zero3(MemoryModel):
         return changes
 
     def _gather(self, size: float) -> None:
-        """Set the bytes of non-persistent parameters that are gathered now."""
+        """Record that ZeRO-3 now has `size` bytes of parameters gathered, not counting the persistent parameters."""
         self.tally.add("parameters", size - self.gathered_bytes if self.gathers else 0)
         self.gathered_bytes = size
 

@@ -1,6 +1,7 @@
-"""Replace the code that cannot be traced: a GPU's kernels and the expert layer of DeepSpeed's AutoEP.
+"""Provide substitutes for GPU kernels and DeepSpeed's AutoEP expert layer, which cannot run on fake CPU tensors.
 
-Each stand-in saves the same tensors for the backward pass as the code that it replaces.
+Each substitute saves the same tensors for the backward pass as the code that it replaces, so that a traced pass
+allocates the same memory as a real pass.
 """
 
 from collections.abc import Iterator
@@ -26,7 +27,10 @@ from ds_toolkit.ops.loss import fused_loss, head_products
 
 @contextmanager
 def gpu_kernels(generation: int) -> Iterator[None]:
-    """Stand in for a GPU's kernels."""
+    """Within the block, make a pass on fake CPU tensors allocate as it would with a GPU's kernels.
+
+    `generation` is the GPU's major compute capability.
+    """
     with (
         patched(fused_loss, "fusion_disabled_reason", lambda _device: None) if generation >= 8 else nullcontext(),
         patched(fused_loss, "launch", lambda *_, **__: None) if generation >= 8 else nullcontext(),
@@ -42,7 +46,11 @@ def gpu_kernels(generation: int) -> Iterator[None]:
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *, has_flash: bool, **options: Any
 ) -> Any:
-    """Choose a kernel in SDPA's order: flash, memory-efficient (no grouped-query attention), then unfused."""
+    """Imitate `scaled_dot_product_attention` on a GPU, choosing the kernel as torch would there.
+
+    torch prefers flash attention, and then the memory-efficient kernel, which lacks grouped-query attention. If neither
+    applies, torch runs unfused attention.
+    """
     if torch.is_autocast_enabled("cpu"):
         query, key, value = (tensor.to(torch.get_autocast_dtype("cpu")) for tensor in (query, key, value))
     if attn_mask is not None and attn_mask.dtype != query.dtype:
@@ -59,14 +67,14 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """Stand in for a GPU's dropout, whose saved mask has a byte per element. On a CPU it has a float."""
+    """Imitate a GPU's dropout, which saves a mask of one byte per element. The CPU's dropout would save floats."""
     return torch.native_dropout(input, p, True)[0] if training and p > 0 else input
 
 
 def divided_experts(experts: Any, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """Imitate AutoEP's expert layer for tracing, without its exchange of tokens between ranks.
+    """Imitate the expert layer of DeepSpeed's AutoEP on fake tensors, without exchanging tokens between ranks.
 
-    The tensors have the right sizes if the load is even, because a rank's experts then get as many tokens as the rank
+    The tensors have the real sizes if tokens are routed evenly, because each rank then receives as many tokens as it
     sends.
     """
     order, ends = chosen.flatten().argsort(), chosen.new_empty(len(experts.down_proj), dtype=torch.int32)
@@ -77,9 +85,10 @@ def divided_experts(experts: Any, states: Tensor, chosen: Tensor, weights: Tenso
 
 
 class _FusedAttention(torch.autograd.Function):
-    """Stands in for a GPU's fused attention.
+    """Imitates the memory use of a GPU's fused attention kernel, on fake CPU tensors.
 
-    The CPU's fused kernel saves the same tensors, but supports neither dropout nor a trainable bias.
+    The CPU's fused kernel saves the same tensors for the backward pass. That kernel needs this wrapper, because it
+    supports neither dropout nor a trainable attention bias.
     """
 
     @staticmethod

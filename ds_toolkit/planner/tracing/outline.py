@@ -1,4 +1,7 @@
-"""List a model's parameters as an engine will hold them, and make a copy with only a few blocks for tracing."""
+"""Prepare a model for tracing its memory use on fake tensors.
+
+This module lists each parameter's shape and dtype on one rank, and copies the model with only a few of its blocks.
+"""
 
 import copy
 import re
@@ -22,7 +25,10 @@ from ds_toolkit.train.job import Job
 
 
 class Variant(NamedTuple):
-    """The properties of a strategy and its hardware that change a traced pass. Each variant needs its own trace."""
+    """The settings and hardware properties that change what a forward and backward pass allocates.
+
+    The model is traced once for each combination of these values.
+    """
 
     # DeepSpeed casts the whole model to half precision. Other engines keep trained weights in fp32, and use autocast.
     is_cast: bool
@@ -46,7 +52,7 @@ class Variant(NamedTuple):
 
 @dataclass(frozen=True)
 class Weight:
-    """A parameter as one rank holds it. `width` is its bytes per element."""
+    """A parameter's shape and dtype on one rank. `width` is the number of bytes per element."""
 
     # A tied weight has several names.
     names: list[str]
@@ -89,9 +95,9 @@ def block_paths(model: nn.Module) -> list[str]:
 
 
 def _spared_layers(model: nn.Module, every: int) -> dict[nn.Module, str]:
-    """Return the layers that keep their activations when only one layer in `every` is recomputed, with their paths.
+    """Return the layers that activation checkpointing skips when it recomputes only one layer in `every`.
 
-    The layers are numbered in the same way as transformers numbers them.
+    The result maps each skipped layer to its module path. The layers are counted in the same order as in transformers.
     """
     layers = [
         (module, path) for path, module in model.named_modules() if isinstance(module, GradientCheckpointingLayer)
@@ -100,11 +106,11 @@ def _spared_layers(model: nn.Module, every: int) -> dict[nn.Module, str]:
 
 
 def _stand_ins(stack: nn.ModuleList, spared: dict[nn.Module, str]) -> list[int]:
-    """Return, for each block, the index of the block that is traced in its place.
+    """For each transformer block in `stack`, return the index of an equivalent block whose trace is used for it.
 
-    The first and last block are traced separately from the inner blocks, since a pass begins and ends in them. One
-    traced block serves for all blocks that have its parameter names and shapes, and that activation checkpointing
-    treats in the same way.
+    Two blocks are equivalent if they have the same parameter names and shapes, and activation checkpointing recomputes
+    both or neither. The first and the last block never share a trace with an inner block, because a pass begins and
+    ends in those two.
     """
     kinds = [(block in spared, [(name, weight.shape) for name, weight in block.named_parameters()]) for block in stack]
     inner = [kinds.index(kind, 1) for kind in kinds[1:-1]]
@@ -112,9 +118,10 @@ def _stand_ins(stack: nn.ModuleList, spared: dict[nn.Module, str]) -> list[int]:
 
 
 def cut_down(model: Any, weights: list[Weight], variant: Variant, fakes: FakeTensorMode) -> tuple[Any, dict[str, str]]:
-    """Return a copy of the model for tracing, with only a few blocks and with fake weights.
+    """Make a copy of the model that is quick to trace: it has only a few transformer blocks, and fake weights.
 
-    Also return a map from each block of the whole model to the block that is traced in its place.
+    Return the copy and a dict. The dict maps the path of each block of the whole model to the path of the equivalent
+    block in the copy.
     """
     stacks, spared = stacks_of(base_model(model)), _spared_layers(base_model(model), variant.recomputed_every)
     chosen = {path: _stand_ins(stack, spared) for path, stack in stacks.items()}

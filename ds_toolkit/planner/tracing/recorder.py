@@ -1,6 +1,6 @@
 """Record the allocations and releases of one forward and backward pass on fake tensors.
 
-The record also has landmarks: the points at which a block starts, a parameter is used, or a gradient is ready.
+The recording also marks when a transformer block starts, when a parameter is used, and when a gradient is ready.
 """
 
 import gc
@@ -34,9 +34,10 @@ _ATTENTION_PASSES = {
 
 
 class Amount(NamedTuple):
-    """A number of bytes or operations. `kind` is one of `KINDS`.
+    """One recorded quantity of a traced pass: a number of bytes or of operations. `kind` is one of `KINDS`.
 
-    ACTIVATIONS, LOSS and GRADIENTS are allocations, which are released later. The other kinds are only summed.
+    The kinds ACTIVATIONS, LOSS and GRADIENTS are allocations, which are released later. The other kinds, such as FLOPS,
+    are only added up.
     """
 
     kind: int
@@ -46,14 +47,18 @@ class Amount(NamedTuple):
 
 
 class Landmark(NamedTuple):
-    """A point in a pass: the start of a block's "forward" or "backward", or a parameter's "use" or "gradient"."""
+    """A marker in the recording of a traced pass. `name` is the block or parameter that the marker is about.
+
+    `event` is "forward" or "backward" when a block starts that pass, "use" when a parameter is used, and "gradient"
+    when a parameter's gradient is ready.
+    """
 
     event: str
     name: str
 
 
 class Release(NamedTuple):
-    """The release of an allocation. `entry` is the index of that allocation in the list of entries."""
+    """Records that an allocation was freed. `entry` is the allocation's index in `Recorder.entries`."""
 
     entry: int
 
@@ -62,10 +67,11 @@ Entry = Amount | Landmark | Release
 
 
 class Recorder(TorchDispatchMode):
-    """Records a pass's allocations and releases, and its `Landmark` events, such as the start of a block.
+    """Records what a forward and backward pass allocates and frees, and events such as the start of each block.
 
-    With images, the inputs are real tensors, since models compute with the values of an image's grid and mask. Only
-    results that depend on a weight are then fake. `pixels` is the shape of the image tensor that the model receives.
+    The pass normally runs on fake tensors. If the batch has images, the inputs are real tensors, because models read
+    the values of an image's grid and mask. Only the results that depend on a weight are then fake. `pixels` is the
+    shape of the batch's image tensor.
     """
 
     def __init__(
@@ -111,12 +117,16 @@ class Recorder(TorchDispatchMode):
                 undo.enter_context(module.register_forward_hook(partial(self._on_way_back, uses)))
         for parameter, name in names.items():
             if parameter.requires_grad:
-                undo.enter_context(parameter.register_post_accumulate_grad_hook(partial(self._hand_over, name)))
+                undo.enter_context(parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, name)))
         if self.head is not None:
             undo.enter_context(self.head.register_forward_pre_hook(self._enter_head))
 
     def _enter_head(self, _head: nn.Module, arguments: tuple[Tensor]) -> None:
-        """Attribute all allocations to the loss from now on, until the backward pass has left the output head."""
+        """Start counting allocations as the loss's memory.
+
+        This hook runs when the forward pass reaches the output head. The counting ends when the backward pass has left
+        the output head.
+        """
         self._is_in_head = True
         if arguments[0].requires_grad:
             arguments[0].register_hook(lambda _: setattr(self, "_is_in_head", False))
@@ -134,12 +144,12 @@ class Recorder(TorchDispatchMode):
             self._on_way_back([Landmark("backward", self.blocks[index - 1])], None, None, hidden)
 
     def _on_way_back(self, landmarks: list[Landmark], _module: Any, _inputs: Any, output: Any) -> None:
-        """Append these `Landmark` events to the record when the backward pass reaches `output`."""
+        """Register a hook on `output` that records `landmarks` when the backward pass reaches `output`."""
         first = next((value for value in tree_leaves(output) if isinstance(value, Tensor)), None)
         if first is not None and first.requires_grad and not self._is_backward:
             first.register_hook(lambda _: self.entries.extend(landmarks))
 
-    def _hand_over(self, name: str, parameter: Tensor) -> None:
+    def _on_gradient(self, name: str, parameter: Tensor) -> None:
         parameter.grad = None
         self.entries.append(Landmark("gradient", name))
 
@@ -150,7 +160,7 @@ class Recorder(TorchDispatchMode):
             return 0.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 0
         if func is torch.ops.aten.index.Tensor and self.pixels:
             # Indexing a fake tensor with a mask gives an unknown size, so turn real masks into indices.
-            args = args[0], [places for index in args[1] for places in _as_places(index)]
+            args = args[0], [part for index in args[1] for part in _mask_to_indices(index)]
         if func is grouped_mm_operator.default:
             # The experts' grouped matrix product accepts fake tensors only in bf16, so make its result by hand.
             left, right, ends = args[:3]
@@ -178,7 +188,11 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _matters(self, tensor: Tensor) -> bool:
-        """Return whether to record a result. Small index tensors, which models compute row by row, are left out."""
+        """Return whether to record an operator's output, in a pass with images.
+
+        Real integer tensors other than the image are left out, because they are small indices that models compute row
+        by row.
+        """
         return isinstance(tensor, FakeTensor) or tensor.is_floating_point() or tensor.shape[-2:] == self.pixels[-2:]
 
     def _release(self, key: int, entry: int) -> None:
@@ -187,7 +201,7 @@ class Recorder(TorchDispatchMode):
         self.entries.append(Release(entry))
 
 
-def _as_places(index: Tensor | None) -> tuple[Tensor | None, ...]:
+def _mask_to_indices(index: Tensor | None) -> tuple[Tensor | None, ...]:
     """Turn a real boolean mask into index tensors, and leave any other index unchanged."""
     is_real_mask = index is not None and index.dtype == torch.bool and not isinstance(index, FakeTensor)
     return index.nonzero(as_tuple=True) if index is not None and is_real_mask else (index,)

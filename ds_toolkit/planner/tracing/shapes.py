@@ -1,6 +1,7 @@
-"""Describe a micro-batch by its sizes.
+"""Describe a micro-batch by its sizes, such as its number of rows and their length.
 
-The size of every tensor in a pass is a multiple of one *term*: a product of those sizes, such as rows x length.
+Every tensor in a forward or backward pass is proportional in size to some product of those sizes, such as rows x
+length. This module calls such a product a *term*.
 """
 
 from collections.abc import Sequence
@@ -19,7 +20,10 @@ VALUES = 19
 
 
 class Shape(NamedTuple):
-    """A micro-batch's sizes. Packed rows count as a single row of their total length."""
+    """The sizes of a micro-batch that decide its memory use, such as the number of rows and their length.
+
+    Rows that are packed into one sequence count as a single row of their total length.
+    """
 
     rows: int
     source: int
@@ -43,10 +47,11 @@ class Shape(NamedTuple):
         return self.rows * (self.source + self.target)
 
     def terms(self, chunk: int, scan_chunk: int) -> NDArray[np.float64]:
-        """Return the products of sizes that a tensor's size can be proportional to.
+        """Return every product of the micro-batch's sizes, such as rows x length, that a tensor can grow with.
 
-        The loss is computed on `chunk` positions at a time, and reaches its peak memory within the first two chunks.
-        Recurrent layers process `scan_chunk` tokens at a time.
+        `chunk` is the number of positions on which the loss is computed at a time. Only the first two chunks get a
+        product, because the loss reaches its peak memory within them. `scan_chunk` is the number of tokens that a
+        recurrent layer processes at a time.
         """
         of_lengths = (1, self.source, self.target, self.square, self.target_square, self.product)
         first = min(self.items, chunk)
@@ -59,9 +64,10 @@ class Shape(NamedTuple):
 
 
 def shape_of(sizes: list[tuple[int, int]], items: int, is_packed: bool, shared: Sequence[int] = ()) -> Shape:
-    """Return the shape of a micro-batch whose sequences have these source and target lengths.
+    """Return the `Shape` of a micro-batch. `sizes` has the source length and the target length of each sequence.
 
-    `shared` has the lengths of the prefixes that are not computed again. Empty `sizes` give an idle rank's dummy batch.
+    `shared` has the lengths of the prefixes that a sequence reuses from another sequence instead of computing them. If
+    `sizes` is empty, the result is the dummy batch that a rank without rows runs.
     """
     sources, targets = zip(*sizes or [(2, 0)], strict=True)
     if is_packed:

@@ -1,9 +1,8 @@
-"""Scale a trace of a few blocks up to the whole model, and to the shape of any micro-batch."""
+"""Extrapolate the allocations that were traced in a few transformer blocks to the whole model and any micro-batch."""
 
 from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from itertools import accumulate, groupby
 
 import numpy as np
 
@@ -25,9 +24,9 @@ from ds_toolkit.planner.tracing.trace import Trace
 
 @dataclass(frozen=True)
 class Moment:
-    """An event in a pass through the whole model, such as the use of a weight.
+    """An event in a forward or backward pass through the whole model, such as the use of a weight.
 
-    `span` is the index of the traced `Span` that has the allocations between this event and the next.
+    `span` is an index into `Trace.spans`, and selects the allocations between this event and the next event.
     """
 
     event: str
@@ -39,7 +38,10 @@ class Moment:
 
 @dataclass(frozen=True)
 class SpanCost:
-    """The cost of one traced span, which is the work between two events of a pass."""
+    """The memory and compute that a micro-batch needs between two consecutive events of a forward or backward pass.
+
+    An event is the start of a block, the use of a weight, or a gradient becoming ready.
+    """
 
     # The bytes that the span has added by its end, and at its highest point. Each has three entries: activations, the
     # loss's tensors, and gradients that the engine has not received yet.
@@ -53,7 +55,10 @@ class SpanCost:
 
 
 class Timeline:
-    """The events of a pass through the whole model, and the memory and work after each, for any micro-batch shape."""
+    """Lists the events of the whole model's forward and backward pass, such as the use of a weight, in order.
+
+    For a micro-batch of any shape, `costs` gives the memory and compute between each event and the next.
+    """
 
     def __init__(self, trace: Trace, on_gpus: bool) -> None:
         self.trace, self.weights = trace, trace.weights
@@ -65,32 +70,38 @@ class Timeline:
 
     @cached_property
     def owners(self) -> dict[int, int]:
-        """The number of the block that holds each weight. Tied weights and weights outside the blocks are left out."""
-        numbers = {path: number for number, path in enumerate(self.blocks)}
-        paths = (list(accumulate(weight.names[0].split("."), "{}.{}".format)) for weight in self.weights)
-        found = ((index, numbers[path]) for index, parents in enumerate(paths) for path in parents if path in numbers)
-        return {index: number for index, number in found if len(self.weights[index].names) == 1}
+        """Maps each weight's index to the index of the transformer block that contains the weight.
+
+        Tied weights and weights outside the blocks are left out.
+        """
+        return {
+            index: number
+            for number, path in enumerate(self.blocks)
+            for index, weight in enumerate(self.weights)
+            if len(weight.names) == 1 and weight.names[0].startswith(f"{path}.")
+        }
 
     def _moments(self, direction: str) -> list[Moment]:
         """Return the events of the whole model's "forward" or "backward" pass, in order.
 
-        Each block gets the events of the block that was traced in its place.
+        Only a few blocks were traced, so each block gets a copy of the events of an equivalent traced block.
         """
         indices = {name: index for index, weight in enumerate(self.weights) for name in weight.names}
         by_block: dict[str, list[int]] = {}
-        place = ("", "")
+        # The direction and the traced block that the spans so far have reached.
+        current = ("", "")
         for number, span in enumerate(self.trace.spans):
-            place = (span.event, span.name) if span.event in ("forward", "backward") else place
-            if place[0] == direction:
-                by_block.setdefault(place[1], []).append(number)
+            current = (span.event, span.name) if span.event in ("forward", "backward") else current
+            if current[0] == direction:
+                by_block.setdefault(current[1], []).append(number)
         moments = []
         for block, (path, traced) in enumerate(self.trace.blocks.items()):
             for number in by_block.get(traced, []):
                 span = self.trace.spans[number]
                 name = path + span.name.removeprefix(traced) if span.name.startswith(f"{traced}.") else span.name
                 moments.append(Moment(span.event, indices.get(name), block, number))
-        runs = [list(run) for _, run in groupby(moments, lambda moment: moment.block)]
-        return [moment for run in runs[:: 1 if direction == "forward" else -1] for moment in run]
+        # The backward pass visits the blocks in reverse. The sort is stable, so a block's events stay in order.
+        return sorted(moments, key=lambda moment: moment.block, reverse=direction == "backward")
 
     def _costs(self, shape: Shape) -> list[SpanCost]:
         terms = shape.terms(self.chunk, self.trace.scan_chunk)
@@ -116,14 +127,14 @@ class Timeline:
         return costs
 
     def crossing_bytes(self, shape: Shape, block: int) -> float:
-        """Return the bytes that this block receives from the previous block."""
+        """Return the bytes of activations that transformer block number `block` receives in one micro-batch."""
         costs = self.costs(shape)
         return sum(costs[moment.span].crossing_bytes for moment in self.forward if moment.block == block)
 
 
 @dataclass(frozen=True)
 class Share:
-    """The part of the model on one device."""
+    """The part of the model that one device runs: its weights, and the events of its forward and backward pass."""
 
     forward: list[Moment]
     backward: list[Moment]
@@ -136,7 +147,7 @@ class Share:
 
 
 def stage_share(timeline: Timeline, blocks: Container[int], weights: Container[int]) -> Share:
-    """Return the part of the model on a pipeline stage that has these blocks and weights."""
+    """Return the part of the model that one pipeline stage runs, given the indices of its blocks and its weights."""
     forward, backward = (
         [moment for moment in moments if moment.block in blocks] for moments in (timeline.forward, timeline.backward)
     )

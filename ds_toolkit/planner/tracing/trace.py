@@ -1,7 +1,8 @@
-"""Trace two small training passes through a few blocks, to predict the allocations of any micro-batch.
+"""Predict what any micro-batch allocates, by tracing two small batches through a few of the model's blocks.
 
-In the second pass, each size of the batch is multiplied by a different prime. The ratio of a tensor's sizes in the two
-passes then tells which product of rows, lengths and supervised positions the tensor grows with.
+Each batch runs one forward and backward pass on fake tensors. The second batch is larger: its number of rows, its
+lengths and its number of positions with a loss are each multiplied by a different prime. The factor by which a tensor
+grows between the two batches therefore shows which of those sizes the tensor is proportional to.
 """
 
 import json
@@ -9,7 +10,7 @@ import math
 import warnings
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -60,7 +61,7 @@ from ds_toolkit.utils.files import package_checksum, write_atomically
 
 
 class _UnlikePassesError(Exception):
-    pass
+    """The small and the large traced pass ran different operators, so their allocations cannot be compared."""
 
 
 class _Pass(NamedTuple):
@@ -71,17 +72,17 @@ class _Pass(NamedTuple):
 
 
 _PASSES = (_Pass(2, 16, 8, (4, 2)), _Pass(2 * 2, 16 * 3, 8 * 5, (4 * 7, 2 * 11)))
-# The chunk length of the gated delta rule, which no config states.
+# The tokens that a gated delta rule layer processes at a time. No config states this number.
 _USUAL_SCAN_CHUNK = 64
 _AN_OPERATOR = Amount(OPERATORS, 1)
 
 
 @dataclass(frozen=True)
 class Span:
-    """The allocations between two consecutive events of a pass, such as the start of a block or the use of a weight.
+    """The allocations between two consecutive events of a traced pass, such as a block's start or a weight's use.
 
-    Each entry of `amounts` has the allocation's kind, the index in `Shape.terms` of the size that it is proportional
-    to, and the factor of that proportion.
+    Each entry of `amounts` is a tuple (kind, term, factor). `kind` is a category such as `ACTIVATIONS`. For a given
+    micro-batch, the allocation's size is `factor` times the entry `term` of the array that `Shape.terms` returns.
     """
 
     event: str
@@ -91,7 +92,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Trace:
-    """A model's weights, and what a pass through it allocates."""
+    """The result of tracing a model on fake tensors: its weights, and what a forward and backward pass allocates."""
 
     weights: list[Weight]
     # Maps every block of the whole model to the block that was traced in its place.
@@ -109,55 +110,56 @@ class Trace:
 
 
 class Tracer:
-    """Records what a pass through a job's model allocates, by running it on fake tensors.
+    """Records what a forward and backward pass of a job's model allocates, by running the model on fake tensors.
 
-    Traces are cached on disk, beside the tokenised rows, because every run needs one before it starts.
+    The recordings are cached on disk, beside the tokenised rows, because every run needs one before training starts.
     """
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self._traces: dict[Variant, Trace] = {}
+        self.trace = cache(self._load_or_run)
         # Whether a pass has shown that the head's output is the logits. Later passes then record no logit transform.
         self._has_plain_head = False
 
     @cached_property
     def outline(self) -> Any:
-        """The whole model, with its adapter, on the meta device."""
+        """The job's whole model, including any LoRA adapter, on the meta device."""
         return build_meta_model(self.job.source, self.job.settings)
 
-    def trace(self, variant: Variant) -> Trace:
-        if variant not in self._traces:
-            path = cache_folder("traces") / f"{self._key(variant)}.json"
-            try:
-                stored = json.loads(path.read_text())
-            except (OSError, ValueError):
-                stored = asdict(self._run(variant))
-                with suppress(OSError):
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    write_atomically(path, json.dumps(stored))
-            lists = {"weights": [Weight(**entry) for entry in stored["weights"]]}
-            self._traces[variant] = Trace(**stored | lists | {"spans": [Span(**entry) for entry in stored["spans"]]})
-        return self._traces[variant]
+    def _load_or_run(self, variant: Variant) -> Trace:
+        path = cache_folder("traces") / f"{self._key(variant)}.json"
+        try:
+            stored = json.loads(path.read_text())
+        except (OSError, ValueError):
+            stored = asdict(self._run(variant))
+            with suppress(OSError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(path, json.dumps(stored))
+        weights = [Weight(**entry) for entry in stored["weights"]]
+        return Trace(**stored | {"weights": weights, "spans": [Span(**entry) for entry in stored["spans"]]})
 
     def _key(self, variant: Variant) -> str:
         job = self.job
-        config = {name: value for name, value in job.source.config.to_dict().items() if name != "_name_or_path"}
-        task = job.task.name, job.task.checksum
         # The key has the configs of the adapter and the teacher, because the files in their folders may be replaced.
-        adapter = job.source.adapter and read_model_json(job.source.adapter, "adapter_config.json")
-        facts = [config, task, job.source.vocabulary, adapter, variant, job.settings.values_with(Fact.TRACE)]
-        facts += [
+        facts = [
+            {name: value for name, value in job.source.config.to_dict().items() if name != "_name_or_path"},
+            (job.task.name, job.task.checksum),
+            job.source.vocabulary,
+            job.source.adapter and read_model_json(job.source.adapter, "adapter_config.json"),
+            variant,
+            job.settings.values_with(Fact.TRACE),
             job.task.second_model and job.task.second_model.source.config.to_dict(),
             job.source.sentence,
             job.source.quantisation,
             job.source.keeps_tower,
             job.source.processor and job.source.processor.to_dict(),
+            hardware.versions(),
+            package_checksum(),
         ]
-        code = package_checksum()
-        return xxhash.xxh3_128_hexdigest(json.dumps([*facts, hardware.versions(), code], default=str).encode())
+        return xxhash.xxh3_128_hexdigest(json.dumps(facts, default=str).encode())
 
     def _run(self, variant: Variant) -> Trace:
-        weights, modules = weights_of(self.outline, self.job, variant), len(list(self.outline.modules()))
+        weights = weights_of(self.outline, self.job, variant)
         fakes = FakeTensorMode(allow_non_fake_inputs=True)
         model, blocks = cut_down(self.outline, weights, variant, fakes)
         base = base_model(model)
@@ -169,8 +171,11 @@ class Tracer:
             autocast_grouped_products()
         task, shards = self.job.task, variant.sequence_shards
         paths = FastPaths(logit_transform=[] if self._has_plain_head else None)
-        loaded = LoadedModel(model, sequence_shard=SequenceShard(shards) if shards > 1 else None)
-        loaded.paths = paths.with_reason("packed_rows", None if _would_pack(self.job, base) else NOT_PACKED)
+        loaded = LoadedModel(
+            model,
+            paths=paths.with_reason("packed_rows", None if _would_pack(self.job, base) else NOT_PACKED),
+            sequence_shard=SequenceShard(shards) if shards > 1 else None,
+        )
         scan_chunk, mlps = _scan_chunk(base), mlps_of(base) if variant.tiles_mlps else []
         watch = NoiseWatch()
 
@@ -199,25 +204,26 @@ class Tracer:
                 disable_packing(base)
                 spans = passes()
         self._has_plain_head = loaded.paths.logit_transform == []
-        buffers = sum(buffer.nbytes for buffer in base_model(self.outline).buffers())
-        is_ours = (self.job.settings.attn_implementation or "sdpa") == "sdpa"
-        can_share = loaded.paths.packs and task.is_causal and is_ours
+        uses_sdpa = (self.job.settings.attn_implementation or "sdpa") == "sdpa"
         return Trace(
             weights,
             blocks,
             spans,
-            loaded.paths.packs,
-            can_share,
-            watch.has_seen_noise,
-            self.job.source.vocabulary,
-            buffers,
-            modules,
-            scan_chunk,
+            packs=loaded.paths.packs,
+            can_share=loaded.paths.packs and task.is_causal and uses_sdpa,
+            is_noisy=watch.has_seen_noise,
+            vocabulary=self.job.source.vocabulary,
+            buffer_bytes=sum(buffer.nbytes for buffer in base_model(self.outline).buffers()),
+            modules=len(list(self.outline.modules())),
+            scan_chunk=scan_chunk,
         )
 
 
 def _would_pack(job: Job, model: Any) -> bool:
-    """Predict whether the start-up checks will allow packed rows, and if so prepare the model for them."""
+    """Predict whether the start-up checks will let training pack several rows into one sequence with this model.
+
+    If so, also turn on packed attention in `model`.
+    """
     task, images = job.task, job.task.encoder.images
     if not task.can_pack or (images and images.type_names) or (job.settings.torch_compile and not task.is_causal):
         return False
@@ -233,9 +239,10 @@ def _scan_chunk(model: nn.Module) -> int:
 
 
 def _passes(scan_chunk: int) -> tuple[_Pass, _Pass]:
-    """Return the batch sizes of the two passes to trace.
+    """Return the sizes of the small and the large batch that are traced.
 
-    Both passes get the same number of chunks per row, because a recurrent layer loops over a row's chunks.
+    A recurrent layer loops over a row in chunks of `scan_chunk` tokens. For such a model, the rows of both batches get
+    the same number of chunks, so that both batches run the same operators.
     """
     small, large = _PASSES
     if not scan_chunk:
@@ -254,7 +261,10 @@ def _record(
     watch: NoiseWatch,
     scan_chunk: int,
 ) -> tuple[list[Any], Any]:
-    """Run one pass, and return the recorder's entries and the batch's products of sizes (see `Shape.terms`)."""
+    """Run one forward and backward pass on a made-up batch of the given sizes, and record the allocations.
+
+    Return the list of recorded entries, and the array that `Shape.terms` gives for the batch.
+    """
     model, base = loaded.module.train(), base_model(loaded.module)
     # Both passes need the same number of packed rows, because attention may run once for each row.
     count = _PASSES[0].rows if loaded.paths.packs else sizes.rows
@@ -303,11 +313,11 @@ def _autocast(variant: Variant) -> torch.autocast:
 
 
 def _held_once(entries: list[Any]) -> set[int]:
-    """Return the indices of the allocations that exist once per micro-batch, and not once per packed row.
+    """Return the indices of the recorded allocations that exist once per micro-batch, instead of once per packed row.
 
-    The traced batch has two packed rows. So a tensor that each row keeps for the backward pass is allocated twice
-    between the same two `Landmark` events. The other allocations exist once: scratch space, which is freed before the
-    next event, and a bias that serves all rows.
+    The traced batch has two packed rows. A tensor that each row saves for the backward pass therefore appears twice
+    between two consecutive `Landmark` entries. An allocation counts as existing once if it has no such duplicate, like
+    a bias that all rows share, or if it is scratch space that is freed before the next `Landmark`.
     """
     once: set[int] = set()
     for _, span in groupby(enumerate(entries), lambda pair: isinstance(pair[1], Landmark)):
@@ -338,13 +348,13 @@ def _spans(small: tuple[list[Any], Any], large: tuple[list[Any], Any], scan_chun
             if made := amounts.get(entry.entry):
                 spans[-1].amounts.append((*made[:2], -made[2]))
             continue
-        twin: Any = entry if entry == _AN_OPERATOR else next(earlier, None)
-        if type(twin) is not type(entry) or twin[0] != entry[0]:
+        counterpart: Any = entry if entry == _AN_OPERATOR else next(earlier, None)
+        if type(counterpart) is not type(entry) or counterpart[0] != entry[0]:
             raise _UnlikePassesError("it runs other operators on longer rows")
         if isinstance(entry, Landmark):
             spans.append(Span(entry.event, entry.name, []))
-        elif twin.size and entry.size:
-            term, kind = int(known[np.abs(growths - np.log(entry.size / twin.size)).argmin()]), entry.kind
+        elif counterpart.size and entry.size:
+            term, kind = int(known[np.abs(growths - np.log(entry.size / counterpart.size)).argmin()]), entry.kind
             # Both passes have the same image, so an allocation of constant size is taken to grow with the image data.
             if term == 0 and large[1][VALUES] and kind not in (LOSS, OPERATORS) and not entry.is_of_weight:
                 term = VALUES
