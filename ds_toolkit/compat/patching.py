@@ -4,8 +4,8 @@ A plain assignment would still succeed after the library had renamed the attribu
 """
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 from unittest.mock import patch
@@ -16,6 +16,15 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Set `owner.name` to `value` inside the `with` block, and restore the original afterwards."""
     _require_attribute(owner, name)
     with patch.object(owner, name, value):
+        yield
+
+
+@contextmanager
+def all_entered(contexts: Iterable[AbstractContextManager[Any]]) -> Iterator[None]:
+    """Enter any number of context managers in one `with` statement, such as a `patched` for each block of a model."""
+    with ExitStack() as undo:
+        for context in contexts:
+            undo.enter_context(context)
         yield
 
 

@@ -1,8 +1,8 @@
-"""Refuse LoRA on a mixture of experts under peft 0.21, which adapts other layers there than peft 0.22 does.
+"""Refuse LoRA on a mixture of experts under peft 0.21, because that version adapts the wrong layers.
 
-In transformers 5, a mixture's experts are fused tensors, so peft converts targets such as `down_proj` from modules to
-parameters. peft 0.21 then silently leaves out the dense layers and shared experts that have those names, as in
-DeepSeek-V3. It also applies a target that names one block's experts to all blocks.
+In transformers 5, a layer's experts are fused into single tensors, so peft converts targets such as `down_proj` from
+modules to parameters. peft 0.21 then silently leaves out the dense layers and shared experts that have the same names,
+as in DeepSeek-V3. It also applies a target that names one block's experts to all blocks. peft 0.22 does neither.
 """
 
 import peft

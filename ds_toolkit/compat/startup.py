@@ -36,7 +36,8 @@ def init_process_group(
 ) -> None:
     """Form the default process group, unless it exists.
 
-    This must precede accelerate, which takes CPU ranks for separate jobs and would train unsynchronised copies.
+    Call this before accelerate initialises. Otherwise accelerate would treat CPU ranks as separate jobs, and each would
+    train its own copy of the model without synchronising.
     """
     if dist.is_initialized():
         return
@@ -93,10 +94,10 @@ def init_lone_group(device: torch.device) -> None:
 
 
 def _new_generation(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
-    """Agree on a random key prefix that only the ranks of this launch share.
+    """Return a random prefix for keys in torchrun's key-value store. All ranks of one launch get the same prefix.
 
-    The prefix is needed because torchrun's key-value store survives a restart, and still holds the addresses of the
-    dead ranks. torchrun's restart count cannot serve as the prefix, because the count differs between machines.
+    The prefix is needed because the store survives a restart, and still has the addresses of the dead ranks. torchrun's
+    restart count cannot be the prefix, because the count differs between machines.
     """
     name = uuid.uuid4().hex
     if rank > 0:
@@ -120,7 +121,7 @@ def collectives_started() -> int:
 
 
 def drop_accelerate_settings() -> None:
-    """Unset the variables in which `accelerate launch` passes its config, since they would override the flags."""
+    """Unset the environment variables that `accelerate launch` sets, because they would override the flags."""
     names = ("MIXED_PRECISION", "USE_DEEPSPEED", "USE_FSDP", "USE_MEGATRON_LM", "GRADIENT_ACCUMULATION_STEPS")
     values = {name.lower(): os.environ.pop(f"ACCELERATE_{name}", "no") for name in names}
     if dropped := [f"{name}={value}" for name, value in values.items() if value.lower() not in ("no", "false", "1")]:
@@ -128,7 +129,7 @@ def drop_accelerate_settings() -> None:
 
 
 def init_deepspeed() -> None:
-    """Attach DeepSpeed to the existing process group. ZeRO-3 needs this before `from_pretrained`."""
+    """Attach DeepSpeed to the existing process group. Under ZeRO-3, call this before `from_pretrained`."""
     import deepspeed
     from deepspeed.comm import custom_collective
 

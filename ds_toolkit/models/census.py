@@ -12,11 +12,11 @@ from ds_toolkit.models.experts import expert_count, expert_parameters, experts_p
 
 
 class Census(NamedTuple):
-    """How many parameters a model has, of each kind."""
+    """A model's parameter counts: in total, trained, active for one token, in experts, and quantised."""
 
     total: int
     trained: int
-    # The parameters that one token passes through: all but those of the experts that it is not routed to.
+    # The parameters that one token uses: the total, minus the experts that the token is not routed to.
     active: int
     experts: int
     quantised: int
@@ -39,7 +39,7 @@ def census(model: Any) -> Census:
 
 
 def weight_bytes(model: nn.Module, bytes_per_weight: int) -> int:
-    """Return the size of a meta model's weights. `bytes_per_weight` applies to the weights that are not quantised."""
+    """Return the size in bytes of a meta model's weights. A weight that is not quantised counts `bytes_per_weight`."""
     quantised = four_bit.stored_weights(model)
     return sum(
         quantised[weight].nbytes if weight in quantised else bytes_per_weight * weight.numel()

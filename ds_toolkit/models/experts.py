@@ -18,7 +18,10 @@ _TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k",
 
 
 def fused_experts(model: nn.Module) -> dict[str, list[str]]:
-    """Map the path of each module that stacks a layer's experts in 3D tensors to the names of those tensors."""
+    """Find the modules with fused experts, which stack the weights of all of a layer's experts in 3D tensors.
+
+    The result maps each such module's path to the names of its 3D tensors.
+    """
     found = {}
     for path, module in model.named_modules():
         if type(module).__name__.endswith("Experts"):
@@ -51,18 +54,21 @@ def expert_count(model: nn.Module) -> int:
 
 
 def _called_experts(model: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
-    """Return a pair for each module of fused experts: the module that its layer calls, and the experts module.
+    """Return a pair (called, experts) for each module that stacks a layer's experts in 3D tensors.
 
-    The two are the same, unless an adapter wraps the experts.
+    `experts` is that module. `called` is the peft wrapper around `experts`, or `experts` itself if no adapter wraps it.
     """
-    paths = fused_experts(model)
-    return [(model.get_submodule(path.replace(".base_layer", "")), model.get_submodule(path)) for path in paths]
+    return [
+        (model.get_submodule(path.replace(".base_layer", "")), model.get_submodule(path))
+        for path in fused_experts(model)
+    ]
 
 
 def recompute_derived_experts(model: nn.Module) -> None:
-    """Checkpoint quantised or LoRA-adapted experts, so that the backward pass rebuilds their weights.
+    """Apply activation checkpointing to experts that are quantised or have a LoRA adapter.
 
-    Otherwise autograd would keep every layer's dequantised or merged tensors, which are as large as the whole model.
+    The backward pass then dequantises or merges the experts' weights again. Otherwise autograd would keep the
+    dequantised or merged weights of every layer, which are as large as the whole model.
     """
     for called, experts in _called_experts(model):
         if isinstance(called, ParamWrapper) or four_bit.formats_of(experts):
@@ -82,10 +88,10 @@ def _recomputed(called: nn.Module, experts: nn.Module, *arguments: Any, **option
 
 
 def release_gathered_experts(model: nn.Module) -> None:
-    """Let ZeRO-3 free each layer's gathered experts after the layer's forward pass.
+    """Let ZeRO-3 free each layer's gathered expert weights after the layer's forward pass.
 
-    Without this, the experts' matrix products would save transposed views of the gathered weights for the backward
-    pass.
+    Otherwise the weights would stay in memory, because the experts' matrix products save transposed views of them for
+    the backward pass.
     """
     for called, _ in _called_experts(model):
         if "forward" not in vars(called):
@@ -99,10 +105,12 @@ def _saving_no_weights(experts: nn.Module, *arguments: Any, **options: Any) -> A
 
 
 def give_every_expert_a_gradient(model: nn.Module) -> None:
-    """Give each expert that is a separate module a gradient in every pass (zeros if it is idle), in a fixed order.
+    """Give every expert a gradient in every backward pass: zeros, if no token was routed to the expert.
 
-    ZeRO reduces gradients as they appear, so ranks whose tokens chose different experts would deadlock. Also, whether
-    Adam updates an idle expert would depend on where padding tokens and an idle rank's dummy tokens were routed.
+    This applies to experts that are separate modules, and their gradients then always appear in the same order.
+    Otherwise ranks whose tokens chose different experts would deadlock, because ZeRO reduces gradients as they appear.
+    Also, whether Adam updates an unused expert would depend on the routing of padding tokens, and of the dummy tokens
+    on a rank without rows.
     """
     for parent in model.modules():
         if isinstance(getattr(parent, "experts", None), nn.ModuleList | nn.ModuleDict):
@@ -117,9 +125,10 @@ def _add_zero_gradients(parent: Any, arguments: tuple[Any, ...]) -> Any:
 
 
 class _ZeroGradients(torch.autograd.Function):
-    """An identity on a layer's input, whose backward pass adds a zero gradient to each of the given parameters.
+    """An autograd function that returns a layer's input unchanged, and adds a zero gradient to the given parameters.
 
-    That backward pass is the last one of the layer, so it completes each parameter's gradient.
+    The function is applied to the layer's input, so its backward pass runs after the rest of the layer's. Each
+    parameter's gradient is therefore complete at that moment.
     """
 
     @staticmethod

@@ -1,14 +1,15 @@
 """Store frozen weights in bitsandbytes' 4-bit formats, and provide the layers that compute with them.
 
-A weight's packed values and all its scales are stored in a single parameter. That parameter is viewed as the run's
-dtype, so no engine casts it. Sharding, offloading or moving the parameter therefore covers the scales too.
-bitsandbytes' `Linear4bit` would defeat ZeRO-3: it keeps all scales on every rank, and holds a gathered weight until the
-backward pass.
+A weight's packed values and all its scales are stored in a single parameter, so that sharding, offloading or moving the
+parameter covers the scales too. The parameter's bytes are viewed as the run's dtype, so that no engine casts it.
+
+bitsandbytes' `Linear4bit` is not used, because it would undo ZeRO-3's savings: it keeps all scales on every rank, and
+keeps a gathered weight until the backward pass.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ds_toolkit.compat.patching import all_entered
 from ds_toolkit.compat.torch.private import builtin_linear, parameter_slots
 
 _SUFFIX = "_4bit"
@@ -40,7 +42,7 @@ class Format(NamedTuple):
         return [min(PIECE_ELEMENTS, elements - start) for start in range(0, elements, PIECE_ELEMENTS)]
 
     def field_bytes(self, elements: int) -> list[int]:
-        """Return the size in bytes of each tensor that `_fields` lists, when this many `elements` are quantised."""
+        """Return the sizes in bytes of this many quantised `elements`: the packed values, then each scale tensor."""
         blocks = -(-elements // self.block)
         scales = [blocks, 4 * -(-blocks // _NESTED_BLOCK), 4 * _NESTED_LEVELS, 4] if self.is_nested else [4 * blocks]
         return [-(-elements // 2), *scales]
@@ -70,9 +72,10 @@ def quantise(weight: Tensor, form: Format, dtype: torch.dtype) -> Tensor:
 
 
 def _pieces(stored: Tensor, form: Format, dtype: torch.dtype) -> Iterator[tuple[Tensor, Any]]:
-    """Undo `joined`: yield the packed values and the quantisation state of each piece, as views of `stored`.
+    """Split a stored 4-bit weight into bitsandbytes' pairs of (packed values, quantisation state).
 
-    A weight has several pieces only if it is too large for bitsandbytes to quantise at once.
+    This is the inverse of `joined`, and returns views of `stored`. There are several pairs only if the weight is too
+    large for bitsandbytes to quantise at once.
     """
     from bitsandbytes.functional import QuantState
 
@@ -117,7 +120,10 @@ def _values(stored: Tensor, form: Format, dtype: torch.dtype | None = None) -> T
 
 
 def _placeholder(stored: Tensor, form: Format) -> Tensor:
-    """Return a NaN tensor with the weight's shape, dtype and device. It takes no memory, and any use of it shows."""
+    """Return a placeholder for a 4-bit weight: a tensor with the weight's shape, dtype and device that takes no memory.
+
+    The placeholder is all NaN, so that computing with it by mistake shows in the result.
+    """
     return stored.new_full((), torch.nan).expand(form.shape)
 
 
@@ -144,7 +150,10 @@ class _Quantised(nn.Module):
 
     @property
     def _is_here(self) -> bool:
-        """Whether this rank has the full weight now: it is not sharded by ZeRO-3, nor on another pipeline stage."""
+        """Whether this rank has the full weight now.
+
+        It does not while ZeRO-3 shards the weight, or if the layer is on another pipeline stage.
+        """
         return isinstance(self.weight_4bit, nn.Parameter) and self.weight_4bit.numel() > 0
 
     @property
@@ -184,7 +193,10 @@ def _oriented(module: nn.Module, weight: Tensor) -> Tensor:
 
 
 def formats_of(module: nn.Module) -> dict[str, Format]:
-    """Return the formats of the quantised weights directly in this module, by their original names."""
+    """Return the 4-bit format of each quantised weight that belongs directly to this module.
+
+    The keys are the names that the weights had before they were quantised, such as "weight".
+    """
     return cast(dict[str, Format], vars(module).get("formats_4bit", {}))
 
 
@@ -196,9 +208,10 @@ def stored_weights(model: nn.Module) -> dict[Tensor, Format]:
 
 
 def install(module: nn.Module, slot: str, form: Format) -> None:
-    """Make a module compute with the 4-bit data in its parameter named `slot`.
+    """Make a module treat its parameter named `slot`, which already contains packed 4-bit data, as a quantised weight.
 
-    Fused experts must also be called inside `dequantised`.
+    A linear layer then dequantises the weight by itself. A module of fused experts does not, so it must be called
+    inside `dequantised`.
     """
     module.register_parameter(slot + _SUFFIX, parameter_slots(module).pop(slot))
     vars(module)["formats_4bit"] = formats_of(module) | {slot: form}
@@ -220,14 +233,13 @@ def dequantised(module: nn.Module, make: Callable[[Tensor, Format], Tensor] = _v
             parameter_slots(module).pop(slot, None)
 
 
-@contextmanager
-def with_placeholders(model: nn.Module, linear_layers: bool) -> Iterator[None]:
-    """Temporarily expose placeholders with the quantised weights' names and shapes, so that peft can add an adapter."""
-    with ExitStack() as undo:
-        for module in model.modules():
-            if linear_layers or not isinstance(module, _Quantised):
-                undo.enter_context(dequantised(module, _placeholder))
-        yield
+def with_placeholders(model: nn.Module, linear_layers: bool) -> AbstractContextManager[None]:
+    """Temporarily give each 4-bit weight a placeholder parameter with its original name and shape.
+
+    peft needs these parameters to add an adapter. If `linear_layers` is false, only fused experts get placeholders.
+    """
+    modules = (module for module in model.modules() if linear_layers or not isinstance(module, _Quantised))
+    return all_entered(dequantised(module, _placeholder) for module in modules)
 
 
 def restore_lazily(model: nn.Module) -> Callable[[nn.Module], None]:

@@ -13,7 +13,7 @@ REWARD_LABEL = "reward"
 
 
 class Head(Enum):
-    """A kind of output layer, with transformers' auto class and PEFT's task type for it."""
+    """A kind of output layer. Each member names the transformers auto class that builds it, and PEFT's task type."""
 
     CAUSAL_LM = "AutoModelForCausalLM", "CAUSAL_LM"
     SEQ2SEQ_LM = "AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"
@@ -39,7 +39,10 @@ class Head(Enum):
         return getattr(transformers, self.auto_class_name)
 
     def exists_for(self, config: PreTrainedConfig) -> bool:
-        """Whether transformers has this architecture with this head. A model with remote code is assumed to have it."""
+        """Whether transformers has a class with this head for the config's architecture.
+
+        A model with remote code is assumed to have every head.
+        """
         return type(config) in model_classes(self.auto_class(config)) or bool(getattr(config, "auto_map", None))
 
 
@@ -67,5 +70,5 @@ def head_of(model: PreTrainedModel) -> Head | None:
 
 
 def label_layer(model: nn.Module) -> str:
-    """Return the path of a classifier's last layer, which has one row for each label."""
+    """Return the path of a classifier's last linear layer, which outputs one logit for each label."""
     return [str(path) for path, module in model.named_modules() if isinstance(module, nn.Linear)][-1]

@@ -1,6 +1,7 @@
-"""Identify a model, to detect that it has changed.
+"""Compute a string that identifies a model, so that a later run can detect that the model has changed.
 
-A folder is identified by its content, so it may be moved. A hub model is identified by its commit.
+A local folder is identified by its content, so moving the folder keeps its identity. A hub model is identified by its
+commit.
 """
 
 from pathlib import Path
@@ -24,9 +25,10 @@ _TEXT_FILES = (
 
 
 def model_identity(source: ModelSource, with_tokenizer: bool = False) -> str:
-    """Return a string that identifies a model from `open_model`, including the base model if it is an adapter.
+    """Return a string that changes when a model's weights or configs change.
 
-    With `with_tokenizer`, the identity also covers the tokenizer, the chat template and the generation config.
+    For an adapter, the string covers the base model too. `source` must come from `open_model`. With `with_tokenizer`,
+    the string also covers the tokenizer, the chat template and the generation config.
     """
     assert source.name, "only a model that was opened by name has files"
     patterns = (*_DESCRIPTION, *_TEXT_FILES) if with_tokenizer else _DESCRIPTION
@@ -44,9 +46,10 @@ def _stored_identity(name: str, commit: str | None, patterns: tuple[str, ...]) -
 
 
 def released_identity(name: str) -> str:
-    """Return a model's identity as the releases up to ed0f5b4 wrote it into their checkpoints and journals.
+    """Return the string that identifies a model in files written by old releases (up to commit ed0f5b4).
 
-    Those releases identify a hub model by its name, and a folder by its configs and the last MiB of each weight file.
+    Those files are checkpoints and the journals of `generate`. They identify a hub model by its name, and a local
+    folder by a checksum of the last MiB of each config and weight file.
     """
     path = Path(name)
     if not path.exists():

@@ -1,4 +1,4 @@
-"""Choose which of a model's weights are held in 4 bits, and quantise each one as it loads."""
+"""Choose which of a model's weights are stored in 4 bits, and quantise each of those weights as it loads."""
 
 import json
 from dataclasses import dataclass
@@ -16,7 +16,6 @@ from ds_toolkit.compat.transformers.loading import mark_as_loaded
 from ds_toolkit.compat.transformers.private import fp32_module_names
 from ds_toolkit.models import four_bit
 from ds_toolkit.models.experts import fused_experts
-from ds_toolkit.models.four_bit import Format
 
 # This file in an adapter's folder records that the base was quantised on loading. It holds a `BitsAndBytesConfig`.
 RECORD = "quantization_config.json"
@@ -30,7 +29,7 @@ def is_4bit(stored: dict[str, Any] | None) -> bool:
 
 @dataclass(frozen=True)
 class Quantisation:
-    """The settings with which a base model is held in 4 bits."""
+    """The settings that decide which of a base model's weights are stored in 4 bits, and in which format."""
 
     # Whether weights are quantised as they load. In a checkpoint that is already in 4 bits, this affects only experts.
     on_loading: bool
@@ -39,10 +38,11 @@ class Quantisation:
     # Path suffixes of the modules that are trained in full (peft's `modules_to_save`).
     trained_whole: tuple[str, ...] = ()
 
-    def formats(self, model: Any) -> dict[str, Format]:
-        """Return the format of each weight to hold in 4 bits, by name.
+    def formats(self, model: Any) -> dict[str, four_bit.Format]:
+        """Map the name of each weight that should be stored in 4 bits to its 4-bit format.
 
-        These are the linear layers that transformers would quantise, and the fused experts.
+        These weights belong to the linear layers that transformers would quantise, and to fused experts (a layer's
+        experts stacked in 3D tensors).
         """
         stored = self.stored or RECORDED
         kind, is_nested = stored.get("bnb_4bit_quant_type", "fp4"), bool(stored.get("bnb_4bit_use_double_quant"))
@@ -58,10 +58,12 @@ class Quantisation:
             is_frozen = module in body and module not in whole
             if is_linear and should_convert_module(path, skipped) and (self.stored or is_frozen):
                 shape = module.weight.shape[::-1] if isinstance(module, Conv1D) else module.weight.shape
-                formats[f"{path}.weight"] = Format(tuple(shape), kind, is_nested=is_nested)
+                formats[f"{path}.weight"] = four_bit.Format(tuple(shape), kind, is_nested=is_nested)
         for path, slots in fused_experts(model).items():
             if self.on_loading and modules[path] not in whole:
-                formats |= {f"{path}.{slot}": Format(tuple(getattr(modules[path], slot).shape)) for slot in slots}
+                formats |= {
+                    f"{path}.{slot}": four_bit.Format(tuple(getattr(modules[path], slot).shape)) for slot in slots
+                }
         return formats
 
     def record_in(self, folder: Path) -> None:
@@ -86,13 +88,20 @@ class Quantiser:
     """Quantises each weight right after transformers loads it, so that only one unquantised weight is in memory."""
 
     def __init__(self, quantisation: Quantisation, dtype: torch.dtype | None, device: torch.device) -> None:
-        """Weights are quantised on `device`, and stored as `dtype`, which by default is the model's."""
+        """Set up a quantiser that computes on `device`.
+
+        The packed 4-bit data is viewed as `dtype`, or as the model's dtype if `dtype` is None.
+        """
         self.quantisation, self.dtype, self.device = quantisation, dtype, device
-        self._to_quantise: dict[str, Format] = {}
-        self._done: dict[str, Format] = {}
+        self._to_quantise: dict[str, four_bit.Format] = {}
+        self._done: dict[str, four_bit.Format] = {}
 
     def prepare(self, model: Any, stored_dtype: torch.dtype) -> None:
-        """Make the weights to quantise load in their stored dtype, so that the result is the same in any precision."""
+        """Make the weights that will be quantised load in the dtype of the model's files, `stored_dtype`.
+
+        Otherwise they would first be rounded to the run's precision, and the 4-bit values would depend on that
+        precision.
+        """
         self.dtype, formats = self.dtype or model.dtype, self.quantisation.formats(model)
         # In a 4-bit checkpoint, the quantised layers are already bitsandbytes modules, so `formats` omits them.
         self._to_quantise = formats if self.quantisation.on_loading else {}
@@ -101,15 +110,16 @@ class Quantiser:
             parameter_slots(module)[slot] = nn.Parameter(parameter_slots(module)[slot].to(stored_dtype), False)
 
     def receive(self, model: Any, name: str) -> bool:
-        """Quantise a weight that has just loaded, or repack it if bitsandbytes loaded it in 4 bits.
+        """Convert a weight that has just loaded to this toolkit's 4-bit storage, and return whether it was converted.
 
-        Return whether the weight is now held in 4 bits.
+        A weight that bitsandbytes loaded in 4 bits is only repacked. Any other weight is quantised if `prepare`
+        selected it.
         """
         module, slot = _owner(model, name)
         weight = getattr(module, slot)
         assert self.dtype
         if (state := getattr(weight, "quant_state", None)) is not None:
-            form = Format(tuple(state.shape), state.quant_type, state.blocksize, state.nested)
+            form = four_bit.Format(tuple(state.shape), state.quant_type, state.blocksize, state.nested)
             stored = four_bit.joined([(weight.data, state)], self.dtype)
             module.quant_state = None
         elif form := self._to_quantise.get(name):  # type: ignore[assignment]
@@ -123,7 +133,7 @@ class Quantiser:
         return True
 
     def finish(self, model: Any) -> None:
-        """Switch the loaded model's layers over to their 4-bit weights."""
+        """After loading, make each layer whose weight was quantised compute with the 4-bit data."""
         # Keep the model's parameter order: peft nests and names the adapters of a layer's experts by that order.
         for name in [name for name, _ in model.named_parameters() if name in self._done]:
             (module, slot), form = _owner(model, name), self._done[name]

@@ -83,9 +83,10 @@ class ModelSource:
 
     @property
     def is_encoder(self) -> bool:
-        """Whether the model is an encoder.
+        """Whether the model is a bidirectional encoder, such as BERT.
 
-        BERT-like architectures also have a causal LM class, but that is meant only for a config with `is_decoder`.
+        transformers also has a causal LM class for such architectures, but the model counts as a decoder only if its
+        config sets `is_decoder` or `causal`.
         """
         config = self.config
         is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
@@ -188,13 +189,19 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
 
 
 def processor_folder(source: ModelSource, settings: Settings) -> str | None:
-    """Return the first of the tokenizer's, the adapter's and the weights' locations that has a processor's config."""
+    """Return the folder or hub name from which to load the model's multimodal processor.
+
+    The search order is --tokenizer_name, the adapter, and then the base model. Return None if none has a processor.
+    """
     names = (settings.tokenizer_name, source.adapter, source.weights)
     return next((name for name in names if name and any(find_file(name, file) for file in _PROCESSOR_FILES)), None)
 
 
 def with_processor(source: ModelSource, settings: Settings) -> ModelSource:
-    """Return the source with its processor loaded, for a run with images. The processor uses the source's tokenizer."""
+    """Return a copy of `source` with the model's multimodal processor loaded, for a run with images.
+
+    The processor uses `source.tokenizer`.
+    """
     if (name := processor_folder(source, settings)) is None or source.tokenizer is None:
         raise UserError(
             "Images need the model's processor, and it has none. Give a folder with a processor as --tokenizer_name."
@@ -216,7 +223,11 @@ def with_processor(source: ModelSource, settings: Settings) -> ModelSource:
 
 
 def _with_quantisation(source: ModelSource, settings: Settings, adapter: dict[str, Any]) -> ModelSource:
-    """Decide what is held in 4 bits, from --load_in_4bit, the way an adapter was trained, and the stored config."""
+    """Return `source` with its quantisation settings filled in.
+
+    The settings follow from --load_in_4bit, from whether an adapter was trained on a 4-bit base, and from the
+    `quantization_config` in the model's config.
+    """
     stored = vars(source.config).get("quantization_config")
     method, name = (stored or {}).get("quant_method"), source.weights or settings.config_name
     if is_4bit(stored) or method in _DEQUANTISED:
@@ -250,9 +261,9 @@ def _disable_dropout(config: PreTrainedConfig) -> None:
 
 
 def may_hold_tokenizer(name: str) -> bool:
-    """Whether a hub name or a folder may have a tokenizer.
+    """Return False for a local folder without tokenizer files, and True for any other folder or hub name.
 
-    For a folder that has only a config, transformers silently builds an empty tokenizer.
+    This check is needed because transformers silently builds an empty tokenizer from a folder that has only a config.
     """
     path = Path(name)
     return not path.exists() or any(any(path.glob(pattern)) for pattern in _TOKENIZER_FILES)

@@ -1,4 +1,7 @@
-"""Cast trained fp32 experts to the autocast dtype once per generation, as autocast's cache does for other weights."""
+"""Cast a model's trained fp32 experts to the autocast dtype once before generating, instead of once for each token.
+
+Autocast's cache already does this for the other weights.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

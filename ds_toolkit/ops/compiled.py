@@ -4,7 +4,7 @@ Only a block's `forward` is compiled. DeepSpeed's and DDP's hooks, the loss and 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ds_toolkit.compat.deepspeed import native_ops
 from ds_toolkit.compat.deepspeed.zero3 import stock_linear
-from ds_toolkit.compat.patching import patched
+from ds_toolkit.compat.patching import all_entered, patched
 from ds_toolkit.compat.torch.compiler import compiler_settings, show_allocations
 from ds_toolkit.compat.torch.private import has_triton
 from ds_toolkit.compat.transformers.private import checkpointing_function
@@ -34,7 +34,10 @@ def require_compiler(device: torch.device) -> None:
 
 
 class CompiledBlocks:
-    """Runs the blocks compiled inside `applied`. Outside it the model is unchanged, for evaluation and saving."""
+    """Compiled versions of a model's transformer blocks, which are used only inside the `applied` context.
+
+    Outside that context the model is unchanged, so evaluation and saving use the original blocks.
+    """
 
     def __init__(self, blocks: list[nn.Module], device: torch.device) -> None:
         if device.type == "cpu":
@@ -48,20 +51,20 @@ class CompiledBlocks:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Run the blocks compiled.
+        """Replace each transformer block's `forward` with its compiled version inside the `with` block.
 
         Run the backward pass inside the `with` block too, because a backward graph is compiled when it first runs.
         """
-        with compiler_settings(), stock_linear(), ExitStack() as undo:
-            for block, forward in self._forwards.items():
-                undo.enter_context(patched(block, "forward", forward))
+        patches = (patched(block, "forward", forward) for block, forward in self._forwards.items())
+        with compiler_settings(), stock_linear(), all_entered(patches):
             yield
 
 
 def _bare_forward(block: nn.Module) -> Callable[..., Any]:
-    """Return the block's `forward` without transformers' checkpointing wrapper.
+    """Return the block's `forward` without transformers' activation checkpointing wrapper.
 
-    Inside that wrapper, a single graph break would make the whole block run eagerly.
+    The wrapper is removed because under `torch.compile`, a single graph break inside it would make the whole block run
+    eagerly.
     """
     forward: Any = type(block).forward
     return forward.__wrapped__ if isinstance(block, GradientCheckpointingLayer) else forward  # type: ignore[no-any-return]

@@ -1,9 +1,11 @@
 """Sum in fp32 the gradient of a lookup that reads some entries many times, such as a frequent token's embedding.
 
-PyTorch adds the gradients of repeated indices one at a time, in the tensor's dtype, and a sum in bf16 stops growing
-once it is 256 times a term. The hook in this module first sums each index's gradients in fp32. It gives the total to
-one occurrence and zeros to the others, so PyTorch's backward pass has nothing left to round. This briefly takes 8 bytes
-for each element that was looked up, and needs no fp32 copy of the table.
+PyTorch adds the gradients of repeated indices one at a time, in the tensor's dtype. In bf16 that is inaccurate, because
+a sum stops growing once it is 256 times as large as a term. So a backward hook first sums each index's gradients in
+fp32. The hook gives the total to one occurrence of the index and zeros to the other occurrences, so that PyTorch's own
+sum has nothing left to round.
+
+This briefly takes 8 bytes for each element that was looked up, and needs no fp32 copy of the table.
 """
 
 from collections.abc import Callable
@@ -23,7 +25,10 @@ def index_select(source: Tensor, dim: int, indices: Tensor) -> Tensor:
 
 
 def sum_table_gradients_in_fp32(model: nn.Module) -> None:
-    """Sum in fp32 the gradients of the trained embedding tables, and of experts' biases, which each token looks up."""
+    """Make the trained embedding tables, and the biases of fused experts, sum their gradients in fp32.
+
+    These tensors need fp32 because many tokens look up the same entry, whose gradient is then a long sum.
+    """
     for module in model.modules():
         has_expert_biases = getattr(module, "has_bias", False) and type(module).__name__.endswith("Experts")
         is_table = isinstance(module, nn.Embedding | lora.Embedding) or has_expert_biases
@@ -34,9 +39,10 @@ def sum_table_gradients_in_fp32(model: nn.Module) -> None:
 
 
 class _LookupWatcher(TorchFunctionMode):
-    """Intercepts the embedding and index lookups inside a module's forward pass.
+    """Intercepts the embedding and index lookups in a module's forward pass, to sum their gradients in fp32.
 
-    Looking at the module's inputs is not enough, because a position embedding computes its indices inside that pass.
+    A hook on the module's inputs would not be enough, because a position embedding computes its indices inside its
+    forward pass.
     """
 
     is_watching = False
@@ -74,9 +80,10 @@ def _summing_repeats(selected: Tensor, dim: int, indices: Tensor, entries: int) 
 
 
 def _merge_repeats(dim: int, indices: Tensor, entries: int, gradient: Tensor) -> Tensor:
-    """Move the summed gradient of each repeated index to one of its occurrences, and give the others zeros.
+    """Rewrite a lookup's gradient, so that one occurrence of each repeated index has that index's total.
 
-    This avoids `torch.unique`, because that would synchronise the GPU.
+    The index's other occurrences get zeros. The totals are summed in fp32. `torch.unique` is avoided, because it would
+    synchronise with the GPU.
     """
     flat = indices.flatten().long()
     # Among the positions with the same index, the one that `scatter_` writes last receives the sum.

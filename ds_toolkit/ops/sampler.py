@@ -36,10 +36,11 @@ def stream_seed(*key: int) -> int:
 
 
 class SeededSampling(transformers.LogitsProcessor):
-    """Samples each row with its own generator, by adding Gumbel noise to the scores for greedy search to maximise.
+    """A logits processor that makes greedy search sample, with a separate random generator for each row.
 
-    With E drawn from an exponential distribution, the argmax of p / E is each token with its probability p. Unlike
-    sampling from cumulative sums, rounding changes the token only if the two largest values are nearly equal.
+    The processor adds Gumbel noise to the scores. The argmax of the noisy scores is then each token with that token's
+    probability. This method is used instead of sampling from cumulative sums, because rounding changes its result only
+    if the two largest noisy scores are nearly equal.
     """
 
     def __init__(self, warpers: Any, seeds: Sequence[int], device: torch.device) -> None:
@@ -63,7 +64,7 @@ class Group(NamedTuple):
 
 
 class Completion(NamedTuple):
-    """The sampled tokens, including the end token if one was sampled."""
+    """One sampled completion. Its `tokens` include the end token if one was sampled."""
 
     tokens: list[int]
     is_truncated: bool
@@ -87,7 +88,7 @@ class Sampler:
     top_p: float
 
     def sample(self, groups: Sequence[Group]) -> list[Completion]:
-        """Sample all completions of these groups in one batch, and return them in order."""
+        """Sample one completion for each seed of each prompt in `groups`, in one batch. Return them in order."""
         # The model's generation config may set penalties or top_k, and then the samples would not follow the policy.
         plain_config = patched(base_model(self.model), "generation_config", transformers.GenerationConfig())
         with plain_config, experts_cast_once(self.model):
@@ -157,7 +158,7 @@ class _Draws(SeededSampling):
         return perturbed
 
     def figures(self) -> NDArray[np.float64]:
-        """Return the log-probability and the entropy of all tokens so far, as (row, token, 2)."""
+        """Return the log-probability and the entropy at each token sampled so far, with shape (rows, tokens, 2)."""
         self._figures = [torch.cat(self._figures, dim=1)]
         return self._figures[0].cpu().double().numpy()
 
@@ -167,7 +168,7 @@ class _Draws(SeededSampling):
 
 
 class _SomeFinished(transformers.StoppingCriteria):
-    """Ends a round for all rows once enough rows have sampled an end token."""
+    """Stops `generate` for all rows once the fraction `_FINISHED_SHARE` of the rows have sampled an end token."""
 
     def __init__(self, ends: Collection[int], tokens: Tensor) -> None:
         self.ends = tokens.new_tensor(list(ends))
@@ -188,9 +189,9 @@ def _with_room(cache: Any) -> Any:
 
 
 class _PreallocatedLayer(DynamicLayer):
-    """A layer's KV cache with spare capacity.
+    """A layer's KV cache that allocates room for future tokens in advance.
 
-    transformers' `DynamicLayer` copies the whole cache for each new token.
+    It replaces transformers' `DynamicLayer`, because that class copies the whole cache for each new token.
     """
 
     _buffers: tuple[Tensor, ...] = ()
@@ -209,7 +210,10 @@ class _PreallocatedLayer(DynamicLayer):
         self._move(beam_idx, self.get_seq_length())
 
     def _move(self, rows: Tensor | None, length: int) -> None:
-        """Copy these rows (all rows if None) into new buffers with `length` positions plus the spare capacity."""
+        """Copy the cached keys and values of `rows` (all rows if None) into newly allocated buffers.
+
+        The new buffers have room for `length` + `SPARE_POSITIONS` positions.
+        """
         assert self.keys is not None and self.values is not None
         buffers, filled = [], self.get_seq_length()
         for states in (self.keys, self.values):

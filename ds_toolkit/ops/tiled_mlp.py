@@ -1,11 +1,11 @@
 """Run each block's MLP on one slice of the tokens at a time, so that its wide activations never exist for all tokens.
 
-Each slice is checkpointed. Autograd sums the slices' gradients before it passes a weight's gradient to DDP or ZeRO.
-DeepSpeed's `TiledMLP` does that only for ZeRO.
+Each slice runs under activation checkpointing. Autograd sums a weight's gradients over the slices before DDP or ZeRO
+sees the gradient. DeepSpeed's `TiledMLP` is not used, because it sums them first only under ZeRO.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ds_toolkit.compat.patching import patched
+from ds_toolkit.compat.patching import all_entered, patched
 from ds_toolkit.models.inspect.blocks import blocks_of
 
 # The number of slices. An MLP's activations are about six tensors of up to four times the hidden size, and an eighth of
@@ -23,7 +23,10 @@ _NAMES = ("mlp", "feed_forward", "ffn", "DenseReluDense")
 
 
 def mlps_of(model: nn.Module) -> list[nn.Module]:
-    """Return the outermost modules inside the blocks that have an MLP's name. They may be mixtures of experts."""
+    """Return the MLP modules of the model's transformer blocks, which may be mixtures of experts.
+
+    An MLP is recognised by its attribute name, such as `mlp` or `feed_forward`.
+    """
 
     def within(module: nn.Module) -> list[nn.Module]:
         children = module.named_children()
@@ -32,17 +35,16 @@ def mlps_of(model: nn.Module) -> list[nn.Module]:
     return [mlp for block in blocks_of(model) for mlp in within(block)]
 
 
-@contextmanager
-def tiled_mlps(mlps: list[nn.Module]) -> Iterator[None]:
-    """Run these MLPs in slices. Run the backward pass inside the `with` block too, since it may recompute a block."""
-    with ExitStack() as undo:
-        for mlp in mlps:
-            undo.enter_context(patched(mlp, "forward", partial(_in_slices, mlp.forward)))
-        yield
+def tiled_mlps(mlps: list[nn.Module]) -> AbstractContextManager[None]:
+    """Make these MLPs process one slice of the tokens at a time inside the `with` block.
+
+    Run the backward pass inside the `with` block too, because activation checkpointing may run an MLP again.
+    """
+    return all_entered(patched(mlp, "forward", partial(_in_slices, mlp.forward)) for mlp in mlps)
 
 
 class UntileableError(Exception):
-    """The MLP takes or returns something other than one tensor of hidden states."""
+    """An MLP cannot run on slices of the tokens, because its input or its output is not a single tensor."""
 
 
 def _in_slices(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Tensor:

@@ -13,7 +13,8 @@ from ds_toolkit.compat.patching import patch_for_good, patched
 def looking_inside_adapters() -> AbstractContextManager[Any]:
     """Make AutoTP shard the linear layers inside a LoRA layer.
 
-    This hides the LoRA layer's `weight`, because AutoTP does not look inside a module that has one.
+    The patch hides the LoRA layer's `weight` attribute, because AutoTP does not look inside a module that has a
+    `weight`.
     """
     return patched(lora.Linear, "weight", None)
 
@@ -28,7 +29,7 @@ def sum_partial_results_in_fp32() -> None:
 
 
 class _Fp32Sums:
-    """A replacement for `deepspeed.comm` in AutoTP's modules, whose all-reduces run in fp32."""
+    """A wrapper of `deepspeed.comm` for AutoTP, whose all-reduces among more than two ranks run in fp32."""
 
     def __init__(self, comm: Any) -> None:
         self._comm = comm

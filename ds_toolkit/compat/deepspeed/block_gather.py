@@ -1,12 +1,11 @@
 """Make ZeRO-3 fetch each transformer block in one all-gather, with hooks on the block and none on its children.
 
-Marking the blocks as DeepSpeed's "leaf modules" is not enough. DeepSpeed's prefetching still splits blocks. And
-DeepSpeed reduces a leaf module's gradients from a backward hook on the module, which fires before those gradients exist
-if the block's input needs no gradient, as under LoRA.
+Marking the blocks as DeepSpeed's "leaf modules" is not enough, for two reasons. First, DeepSpeed's prefetching still
+splits blocks. Second, DeepSpeed reduces a leaf module's gradients from a backward hook on the module. If the block's
+input needs no gradient, as under LoRA, that hook fires before the gradients exist.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
@@ -17,8 +16,7 @@ from ds_toolkit.compat.patching import patch_for_good, patched
 _GATHER = "_PartitionedParameterCoordinator__all_gather_params"
 
 
-@contextmanager
-def gathering_by_block(blocks: list[nn.Module]) -> Iterator[None]:
+def gathering_by_block(blocks: list[nn.Module]) -> AbstractContextManager[None]:
     """Make a ZeRO-3 engine that is built inside the `with` block fetch each of `blocks` in one all-gather."""
     from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
     from deepspeed.utils import set_z3_leaf_module, z3_leaf_module
@@ -32,18 +30,18 @@ def gathering_by_block(blocks: list[nn.Module]) -> Iterator[None]:
             set_z3_leaf_module(block, True)
         set_up(sharding)
         for parameter in (parameter for block in blocks for parameter in block.parameters()):
-            # Keep reducing gradients as before: one by one, or by a leaf module that DeepSpeed or the user chose.
+            # Do not reduce gradients by block. Reduce them one by one, or by a leaf module that DeepSpeed or the user
+            # chose.
             vars(parameter).pop("ds_z3_leaf_module", None)
             if parameter in earlier_leaf_of:
                 vars(parameter)["ds_z3_leaf_module"] = earlier_leaf_of[parameter]
         _gather_whole(sharding.get_param_coordinator(), blocks)
 
-    with patched(DeepSpeedZeRoOffload, "setup_zero_stage3_hooks", with_blocks_as_leaves):
-        yield
+    return patched(DeepSpeedZeRoOffload, "setup_zero_stage3_hooks", with_blocks_as_leaves)
 
 
 def _gather_whole(coordinator: Any, blocks: list[nn.Module]) -> None:
-    """Extend each all-gather of ZeRO-3's parameter coordinator to all parameters of the blocks that it touches."""
+    """Patch ZeRO-3's parameter coordinator, so that gathering any parameter of a block gathers the whole block."""
     members: dict[nn.Parameter, list[nn.Parameter]] = {}
     for block in blocks:
         parameters = list(block.parameters())

@@ -1,9 +1,11 @@
 """Sum gradients in fp32 under ZeRO, and let fp16 run on CPUs.
 
-ZeRO holds the weights in half precision, and autograd would accumulate their gradients in that dtype. bf16 has 8 bits
-of precision, so a sum stops growing after a few hundred micro-batches. DeepSpeed's "grad_accum_dtype" applies only to
-gradients that have been reduced: not to coalesced micro-batches, and not to weights that pipeline stages share. So here
-autograd itself keeps each `.grad` in fp32.
+ZeRO keeps the weights in half precision, and autograd would accumulate their gradients in that dtype. bf16 has 8 bits
+of precision, so a sum stops growing after a few hundred micro-batches. This module therefore makes autograd keep each
+`.grad` in fp32.
+
+DeepSpeed's "grad_accum_dtype" is not enough, because it applies only to gradients that have been reduced across ranks.
+It misses gradients that accumulate locally over micro-batches, and those of weights that pipeline stages share.
 """
 
 from collections.abc import Iterable
@@ -22,7 +24,10 @@ def sum_gradients_in_fp32(engine: Any) -> None:
     zero = engine.optimizer
 
     def fill_leaf(module: Any, *_: Any) -> None:
-        """Fill in missing gradients with zeros before ZeRO-3's leaf-module hook does so in the weights' dtype."""
+        """Give a ZeRO-3 leaf module's parameters fp32 zeros for any gradient that they lack.
+
+        This runs before DeepSpeed's own hook, which would create the zeros in half precision.
+        """
         fill_missing_gradients(zero.leaf_parameters[module])
 
     if engine.zero_optimization_partition_weights():

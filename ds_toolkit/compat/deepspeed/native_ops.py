@@ -1,6 +1,7 @@
 """Compile DeepSpeed's C++ ops, with a notice first and a clear error on failure.
 
-Left alone, DeepSpeed compiles an op on first use, silently and for minutes, under a lock file that survives a kill.
+By default, DeepSpeed compiles an op on first use, which takes minutes and prints nothing. If that build is killed, its
+lock file stays behind and blocks later builds.
 """
 
 import os
@@ -26,9 +27,9 @@ def compiler() -> str | None:
 
 
 def cache_hardware_probes() -> None:
-    """Run DeepSpeed's probes of the CPU's features and of the compatible ops now, and keep the results.
+    """Make DeepSpeed detect the CPU's features and the compatible ops now, and cache the results.
 
-    Each probe takes about a second. Ranks that are forked later inherit the results, and so do not repeat the probes.
+    Each detection takes about a second. Ranks that are forked later inherit the cached results, and so save that time.
     """
     import cpuinfo
     import deepspeed
@@ -63,7 +64,10 @@ def is_built(name: str) -> bool:
 
 
 def require_build_tools(name: str) -> bool:
-    """Refuse a machine that lacks the tools to compile the op. Return False if DeepSpeed has the op precompiled."""
+    """Raise a `UserError` if DeepSpeed's op `name` needs compiling and this machine lacks the tools for that.
+
+    Return False if DeepSpeed was installed with the op precompiled, and otherwise True.
+    """
     from deepspeed.git_version_info import installed_ops
 
     if installed_ops.get(name):
@@ -79,7 +83,7 @@ def require_build_tools(name: str) -> bool:
 
 
 def load_op(name: str) -> None:
-    """Load the op. If it must be compiled first, tell the user."""
+    """Load DeepSpeed's C++ op `name`. If the op must be compiled first, tell the user."""
     if not require_build_tools(name):
         return
     if name == "async_io":
@@ -100,10 +104,10 @@ def load_op(name: str) -> None:
 
 
 def catch_up_cpu_adam(optimizer: Any, steps: int) -> None:
-    """Advance the bias correction of DeepSpeed's CPU Adam to the step at which a run resumes.
+    """Advance the bias correction of DeepSpeed's CPU Adam to the step at which a run resumes, by running dummy updates.
 
-    CPU Adam keeps beta ** step in C++, as a running product. If the step jumps, it computes the power directly, which
-    rounds differently from an uninterrupted run.
+    CPU Adam keeps beta ** step in C++, as a running product. Without the dummy updates it would compute the power
+    directly, which rounds differently from an uninterrupted run.
     """
     if type(optimizer).__name__ == "DeepSpeedCPUAdam":
         dummies = [torch.zeros(1) for _ in range(4)]
@@ -122,9 +126,10 @@ def put_ninja_on_path() -> None:
 
 
 def _is_stale(lock: Path) -> bool:
-    """Return whether a killed build has left this lock file behind.
+    """Return whether this lock file of a torch extension's build exists although no build is running.
 
-    torch waits for ever on a `lock` file. A build that is still running has a ninja process in the lock's folder.
+    A killed build leaves such a file behind, and torch then waits on it for ever. A running build is recognised by a
+    ninja process in the lock's folder.
     """
     return lock.exists() and not any(
         process.info["cwd"] == str(lock.parent.resolve()) and process.info["name"] == "ninja"

@@ -20,7 +20,7 @@ def without_blocks(model_class: Any, paths: list[str]) -> Any:
     blocks: dict[str, nn.Module] = {}
 
     def swap(model: nn.Module) -> None:
-        """Replace the blocks with empty modules, or on the next call put them back."""
+        """Replace the blocks at `paths` with empty modules. The next call puts the blocks back."""
         for path in paths:
             other, blocks[path] = blocks.get(path, nn.Module()), model.get_submodule(path)
             model.set_submodule(path, other)
@@ -90,7 +90,7 @@ def without_update(engine: Any, reports_loss: bool) -> Iterator[None]:
 
 
 def step_optimizer(engine: Any) -> None:
-    """Run the optimizer step that `without_update` skipped.
+    """Run a pipeline engine's optimizer step, which `train_batch` skips when it runs inside `without_update`.
 
     This calls a private method, because the pipeline engine's public `step` raises an error.
     """
@@ -123,16 +123,17 @@ def mark_transfers_as_waiting() -> None:
 def allow_ddp_over_several_devices() -> None:
     """Let DDP wrap a model that is spread over several devices.
 
-    Under a launcher, accelerate refuses a model with a device map, or passes DDP one device id, which DDP rejects.
+    Otherwise, under a launcher, accelerate would refuse a model with a device map, or pass DDP a single device id,
+    which DDP rejects for such a model.
     """
     os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
 
 
 def sum_gradient_norm_once(zero: Any) -> None:
-    """Make ZeRO-1 sum the gradient norm over the stages in a single collective.
+    """Make ZeRO-1 sum the gradient norm over the pipeline stages in a single collective.
 
-    ZeRO-1 runs one collective per parameter group, and would hang if a stage lacks a group. That happens to the group
-    of biases when only the last stage trains a bias.
+    By default ZeRO-1 runs one collective per parameter group, so it hangs if a stage lacks a group. For example, the
+    other stages lack the group of biases when only the last stage trains a bias.
     """
     from deepspeed.runtime.utils import combine_grad_norm_groups
 

@@ -1,7 +1,7 @@
 """Find the parts of the parameters and of the optimizer state that a rank holds.
 
 DeepSpeed has no public interface for this, so these functions read the attributes of ZeRO's optimizers and of AutoTP's
-layers. In them, `zero` is the ZeRO optimizer, and a master is the fp32 tensor that the optimizer updates.
+layers. In this module, `zero` is the ZeRO optimizer, and a "master" is the fp32 tensor that the optimizer updates.
 """
 
 from collections.abc import Iterator
@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
+
+from ds_toolkit.compat.torch.private import tree_leaves
 
 # The attributes in which DeepSpeed keeps tensors, as dotted paths for `tensors_at`. Each ZeRO stage has only some of
 # these attributes. On the ZeRO optimizer:
@@ -26,7 +28,11 @@ NVME_BUFFERS = ("nvme_swapper.buffers", "nvme_swapper.partitioned_swap_buffer")
 
 
 class Fragment(NamedTuple):
-    """`length` consecutive elements that begin at `start` in a flattened parameter, and at `offset` in its master."""
+    """The part of one parameter that lies in this rank's flat tensor of fp32 master weights.
+
+    The part has `length` elements. It begins at index `start` of the flattened parameter, and at index `offset` of the
+    master tensor.
+    """
 
     parameter: Tensor
     start: int
@@ -35,7 +41,10 @@ class Fragment(NamedTuple):
 
 
 class OptimizerShard(NamedTuple):
-    """One tensor that an optimizer updates: a parameter, or under ZeRO a flat master of parts of several parameters."""
+    """One tensor that this rank's optimizer updates (`master`), and the parts of parameters that it contains.
+
+    Under ZeRO, `master` is a flat fp32 tensor with parts of several parameters. Otherwise it is a single parameter.
+    """
 
     master: Tensor
     optimizer: Any
@@ -43,7 +52,7 @@ class OptimizerShard(NamedTuple):
 
     @property
     def state(self) -> Any:
-        """The optimizer's state for the master, such as Adam's moments, by name."""
+        """The optimizer's state for the tensor `master`, such as Adam's moments, by name."""
         return self.optimizer.state[self.master]
 
 
@@ -63,10 +72,10 @@ def zero12_shards(zero: Any) -> Iterator[OptimizerShard]:
 
 
 def zero3_shards(zero: Any, for_writing: bool) -> Iterator[list[OptimizerShard]]:
-    """Yield this rank's partition of each ZeRO-3 sub-group.
+    """Yield this rank's fp32 master weights and optimizer state under ZeRO-3, as lists with one entry per sub-group.
 
-    Each yielded list stays in memory until the next list is requested. With `for_writing`, changes to a master are
-    copied to the parameters' partitions.
+    Use each list before requesting the next, because its tensors may then be swapped out to NVMe. With `for_writing`,
+    changes to the master weights are copied to the model's sharded parameters.
     """
     resident = []
     if for_writing:
@@ -103,7 +112,7 @@ def autotp_slice(layer: Any) -> tuple[int, tuple[int, ...]]:
 
 
 def tensors_at(owner: Any, paths: tuple[str, ...]) -> Iterator[Tensor]:
-    """Yield the tensors under these dotted attribute paths of `owner`. A path that it lacks is skipped."""
+    """Yield the tensors under these dotted attribute paths of `owner`. A path that `owner` lacks is skipped."""
     for path in paths:
         value = owner
         for name in path.split("."):
@@ -113,8 +122,4 @@ def tensors_at(owner: Any, paths: tuple[str, ...]) -> Iterator[Tensor]:
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """Yield the tensors in nested dicts, lists and tuples."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+    return (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))

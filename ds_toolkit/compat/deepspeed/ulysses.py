@@ -7,7 +7,7 @@ from ds_toolkit.compat.patching import patched
 
 
 def without_exchange(size: int) -> AbstractContextManager[None]:
-    """Make Ulysses allocate the buffers that it would need among `size` ranks, but skip its all-to-all."""
+    """Make Ulysses allocate its buffers as if there were `size` ranks, but skip its all-to-all."""
     from deepspeed.sequence import layer
 
     stand_in = SimpleNamespace(get_world_size=lambda _group: size, all_to_all_single=lambda *_, **__: None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Size, Tensor, nn
@@ -40,7 +40,10 @@ def builds_in_shards() -> bool:
 
 
 def sharder() -> Callable[[list[nn.Parameter]], None] | None:
-    """Return a function that shards parameters, which all ranks must call together. Return None without ZeRO-3."""
+    """Return a function that shards a list of parameters with ZeRO-3, or None if ZeRO-3 is not active.
+
+    All ranks must call the returned function together.
+    """
     if not builds_in_shards():
         return None
     import deepspeed
@@ -52,9 +55,10 @@ def sharder() -> Callable[[list[nn.Parameter]], None] | None:
 
 
 def saving_views_by_place(parameters: list[nn.Parameter]) -> AbstractContextManager[Any]:
-    """Make autograd save a view of one of these parameters as its shape, strides and offset, instead of its data.
+    """Keep autograd from saving the data of views of these parameters, inside the `with` block.
 
-    Otherwise a saved view would keep the gathered parameter in memory after ZeRO-3 has released it.
+    Autograd saves only a view's shape, strides and offset, and rebuilds the view in the backward pass. Otherwise the
+    saved view would keep the gathered parameter in memory after ZeRO-3 has released the parameter.
     """
     owners = {parameter.untyped_storage().data_ptr(): parameter for parameter in parameters}
 
@@ -68,14 +72,16 @@ def saving_views_by_place(parameters: list[nn.Parameter]) -> AbstractContextMana
         if isinstance(saved, Tensor):
             return saved
         owner, shape, strides, offset = saved
-        view: Tensor = owner.detach().as_strided(shape, strides, owner.storage_offset() + offset)
-        return view
+        return cast(Tensor, owner.detach().as_strided(shape, strides, owner.storage_offset() + offset))
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
 def stock_linear() -> AbstractContextManager[Any]:
-    """Undo ZeRO-3's replacement of `F.linear`, whose backward pass `torch.compile` cannot trace."""
+    """Restore torch's own `F.linear` inside the `with` block.
+
+    ZeRO-3 replaces that function with a version whose backward pass `torch.compile` cannot trace.
+    """
     return patched(nn.functional, "linear", builtin_linear)
 
 
@@ -106,11 +112,13 @@ def _hold(parameters: list[Any], limit: int) -> None:
 
 @contextmanager
 def gathering_once(engine: nn.Module) -> Iterator[None]:
-    """Keep parameters gathered across the micro-batches inside the `with` block, so that a step gathers them once.
+    """Keep ZeRO-3's parameters gathered across the micro-batches inside the `with` block.
 
-    The step's last backward pass, after the block, releases them. This applies only to a model within both
-    `stage3_max_live_parameters` and `stage3_max_reuse_distance`. Such a model is fully gathered at the end of every
-    forward pass anyway, so keeping it costs little memory.
+    A step then gathers the parameters only once. Its last backward pass runs after the block, and releases them.
+
+    This has an effect only if the model's size is within both `stage3_max_live_parameters` and
+    `stage3_max_reuse_distance`. Keeping such a model gathered costs little memory, because it is fully gathered at the
+    end of every forward pass anyway.
     """
     parameters: list[Any] = [parameter for parameter in engine.parameters() if is_sharded(parameter)]
     if parameters:
@@ -124,14 +132,20 @@ def gathering_once(engine: nn.Module) -> Iterator[None]:
 
 
 def stays_whole(engine: nn.Module) -> bool:
-    """Return whether the model is unsharded, or small enough for `outside_training` to keep it gathered."""
+    """Return whether all of the model's weights can stay on this rank during evaluation or generation.
+
+    That is true without ZeRO-3, and under ZeRO-3 for a model within `stage3_max_live_parameters`.
+    """
     sizes = [parameter.ds_numel for parameter in engine.parameters() if is_sharded(parameter)]  # type: ignore[attr-defined]
     return not sizes or sum(sizes) <= _sharding(engine)._max_available_parameters_in_numel
 
 
 @contextmanager
 def whole_model(engine: nn.Module) -> Iterator[None]:
-    """Gather every parameter now, so that ranks may run different numbers of passes. Use inside `outside_training`."""
+    """Keep every ZeRO-3 parameter gathered inside the `with` block, so that ranks may run different numbers of passes.
+
+    Use this only inside `outside_training`, which shards the parameters again.
+    """
     if not any(map(is_sharded, engine.parameters())):
         yield
         return
@@ -154,11 +168,13 @@ def own_part(parameter: Tensor) -> Tensor:
 
 @contextmanager
 def outside_training(engine: nn.Module) -> Iterator[None]:
-    """Run forward passes between steps, without spoiling ZeRO-3's prefetching or gathering for every generated token.
+    """Prepare ZeRO-3 for forward passes that have no backward pass, such as evaluation and generation.
 
-    DeepSpeed prefetches by the order in which modules ran in the last pass, and a pass without a backward leaves that
-    record incomplete. DeepSpeed also releases each parameter after use; here, a model within
-    `stage3_max_live_parameters` stays gathered instead.
+    DeepSpeed prefetches parameters in the order in which modules ran in the last pass. That recorded order is discarded
+    before and after the `with` block, because a pass without a backward leaves it incomplete.
+
+    A model within `stage3_max_live_parameters` also stays gathered until the block ends. Otherwise DeepSpeed would
+    gather each parameter again for every generated token.
     """
     parameters: list[Any] = [parameter for parameter in engine.parameters() if is_sharded(parameter)]
     if not parameters:

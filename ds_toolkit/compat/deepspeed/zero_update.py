@@ -16,7 +16,10 @@ def set_loss_scale(zero: Any, scale: float) -> None:
 
 
 def discard_gradients(zero: Any) -> None:
-    """Drop the gradients that ZeRO has reduced. ZeRO drops them only after an overflow, so this fakes an overflow."""
+    """Drop the gradients that ZeRO has reduced, without updating the weights.
+
+    This fakes an overflow, because ZeRO drops its gradients without an update only after an overflow.
+    """
 
     def overflow(**_: Any) -> None:
         patch_for_good(zero, "overflow", True)
@@ -32,16 +35,15 @@ def discard_gradients(zero: Any) -> None:
 
 @contextmanager
 def coalescing(engine: Any) -> Iterator[None]:
-    """Accumulate gradients locally inside the `with` block, and reduce them once at its end, unless it raises.
+    """Accumulate gradients locally inside the `with` block, and reduce them across ranks once at the block's end.
 
-    DeepSpeed would reduce the gradients after an error too. That is prevented here, because the other ranks are then in
-    different collectives and NCCL would hang.
+    If the block raises an error, the gradients are not reduced. DeepSpeed by itself would reduce them, and NCCL would
+    then hang, because the other ranks are in different collectives.
     """
-    flushes = ("_flush_coalesced_reduction_zero12", "_flush_coalesced_reduction_zero3")
     with ExitStack() as after_error, engine.coalesce_grad_reduction():
         try:
             yield
         except BaseException:
-            for name in flushes:
+            for name in ("_flush_coalesced_reduction_zero12", "_flush_coalesced_reduction_zero3"):
                 after_error.enter_context(patched(engine, name, lambda _optimizer: None))
             raise

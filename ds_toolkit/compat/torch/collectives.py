@@ -30,9 +30,9 @@ _POINT_TO_POINT = ("send", "recv_")
 
 @dataclass(frozen=True)
 class Exchange:
-    """One rank's part in one collective, send or receive.
+    """The bytes that one rank sent, and the time that it spent, in one collective, send or receive.
 
-    `channel` names the ranks that take part. All of those ranks see the channel's exchanges in the same order.
+    `channel` names the ranks that take part. All of those ranks record a channel's operations in the same order.
     """
 
     channel: str
@@ -42,7 +42,7 @@ class Exchange:
 
 @contextmanager
 def blocking_collectives(synchronise: Callable[[], None], note: Callable[[Exchange], None]) -> Iterator[None]:
-    """Make every collective block until it has finished, and pass an `Exchange` for it to `note`."""
+    """Make every collective block until it has finished, and call `note` with its duration and bytes sent."""
     with torch.library._scoped_library("c10d", "IMPL") as library:
         for name in (*_ROUNDS, *_POINT_TO_POINT):
             # Every call passes the BackendSelect dispatch key before it reaches gloo or NCCL.

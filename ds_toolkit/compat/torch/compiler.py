@@ -17,7 +17,10 @@ _MOST_GRAPHS = 64
 
 @contextmanager
 def compiler_settings() -> Iterator[None]:
-    """Apply the compiler's options inside the `with` block. torch raises an error for an option that it lacks."""
+    """Set the private options of `torch.compile` that compiling block by block needs, inside the `with` block.
+
+    If a version of torch lacks one of these options, torch raises an error.
+    """
     # These imports take seconds, so only a run that compiles pays for them.
     from torch._dynamo import config as dynamo
     from torch._functorch import config as functorch
@@ -39,9 +42,10 @@ def compiler_settings() -> Iterator[None]:
 
 
 def share_triton_cache(gpu: torch.device) -> None:
-    """Point Triton's cache into the compiler's cache folder now, as the first compilation would do later.
+    """Set TRITON_CACHE_DIR to the folder that `torch.compile` would choose at its first compilation.
 
-    The start-up check of Triton (`utils.triton_trial`) then tests the folder that the run will really use.
+    This is done early so that the start-up check of Triton (`utils.triton_trial`) tests the folder that the run will
+    really use.
     """
     from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 
@@ -54,7 +58,10 @@ def share_triton_cache(gpu: torch.device) -> None:
 
 
 def show_allocations() -> None:
-    """Make compiled CPU code allocate through the dispatcher, so that `TensorLedger` counts its tensors."""
+    """Make code that `torch.compile` generates for a CPU allocate its tensors through torch's dispatcher.
+
+    Otherwise `TensorLedger`, which measures peak memory on a CPU, would not see those tensors.
+    """
 
     def allocate(size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(size, stride, dtype=dtype, device="cpu")

@@ -34,9 +34,10 @@ def _add_setting(setting: str, unless: tuple[str, ...]) -> None:
 
 
 def supports_expandable_segments(gpu: torch.device) -> bool:
-    """Return whether expandable segments are safe on this GPU.
+    """Return whether the CUDA allocator's `expandable_segments` option is safe on this GPU.
 
-    The first allocation is reported to fail with them on ROCm, under WSL, and on integrated and virtual GPUs.
+    It is not safe on ROCm, under WSL, or on integrated and virtual GPUs, because the first allocation is reported to
+    fail there.
     """
     is_wsl = "microsoft" in platform.release().lower()
     return not (
@@ -51,20 +52,22 @@ def use_expandable_segments(gpu: torch.device) -> None:
 
 
 def can_pin_exact_sizes(offloads_activations: bool) -> bool:
-    """Return whether a run may call `pin_exact_sizes`, which turns off the cache of large pinned buffers.
+    """Return whether a run may call `pin_exact_sizes`, which turns off torch's cache of large pinned buffers.
 
-    A run that offloads activations may not, because it pins new buffers in every forward pass and so needs that cache.
+    That needs torch 2.13 or later. A run that offloads activations must keep the cache, because it pins new buffers in
+    every forward pass.
     """
     return torch.__version__ >= "2.13" and not offloads_activations
 
 
 def pin_exact_sizes() -> None:
-    """Allocate pinned buffers above 1 MiB at their exact size, and return them to the system when they are freed.
+    """Make torch allocate pinned buffers above 1 MiB at their exact size, and never cache them.
 
-    By default, torch rounds each buffer up to a power of two and never releases it. That wastes much under ZeRO's
-    offload, which pins whole partitions.
+    By default, torch rounds each buffer up to a power of two and never releases it. That wastes much memory under
+    ZeRO's offload, which pins whole partitions.
 
-    `pinned_max_round_threshold_mb` is unsafe: it caches an exact-size buffer under its rounded size, and may then hand
-    the buffer out for a larger request. Undoing this function's setting has the same danger, so it is never undone.
+    torch's other option for this, `pinned_max_round_threshold_mb`, is unsafe: it caches an exact-size buffer under its
+    rounded size, and may then hand the buffer out for a larger request. This function's setting is never undone,
+    because undoing it has the same danger.
     """
     _add_setting("pinned_max_cached_size_mb:1", unless=("pinned_max_cached_size_mb",))

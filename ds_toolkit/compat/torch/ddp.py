@@ -18,9 +18,10 @@ from ds_toolkit.compat.patching import patch_for_good
 
 @contextmanager
 def gradients_in_buckets(trainer: Any) -> Iterator[None]:
-    """Keep gradients in the buckets of the DDP wrapper that the Trainer builds inside the `with` block.
+    """Make DDP store each gradient only in its communication bucket, instead of keeping a second copy in `.grad`.
 
-    That wrapper must never rebuild its buckets, as DDP does unless `find_unused_parameters` is set.
+    The Trainer must build its DDP wrapper inside the `with` block. The wrapper must have `find_unused_parameters` set,
+    because otherwise DDP rebuilds its buckets.
     """
     trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
     patch_for_good(trainer.accelerator.ddp_handler, "gradient_as_bucket_view", True)

@@ -1,7 +1,8 @@
 """Choose gloo's network interface when gloo itself would choose loopback.
 
-gloo listens on the address that the hostname resolves to, or on loopback if that address is not the machine's. Debian,
-Ubuntu and many containers resolve the hostname to 127.0.1.1 or similar, which no other machine can reach.
+gloo listens on the address that the hostname resolves to, or on loopback if that address does not belong to the
+machine. Debian, Ubuntu and many containers resolve the hostname to 127.0.1.1 or similar, which no other machine can
+reach.
 """
 
 import os
@@ -16,7 +17,10 @@ _VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
 def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
-    """Set GLOO_SOCKET_IFNAME to the interface that routes to MASTER_ADDR, unless it is set. All ranks call this."""
+    """Set GLOO_SOCKET_IFNAME to the network interface that routes to MASTER_ADDR. All ranks must call this.
+
+    Nothing changes if the variable is set already, or if gloo would choose a reachable address by itself.
+    """
     own_address = _source_address(os.environ["MASTER_ADDR"])
     store.set(f"ds_toolkit/address/{rank}", own_address or "")
     if os.environ.get(_VARIABLE) or _has_reachable_name():
@@ -44,7 +48,10 @@ def _source_address(host: str) -> str | None:
 
 
 def _has_reachable_name() -> bool:
-    """Return whether gloo would avoid loopback by itself. It takes the hostname's first address that it can bind."""
+    """Return whether gloo's default address is not loopback, so that other machines can reach it.
+
+    gloo's default is the first address of the hostname that it can bind to.
+    """
     with suppress(socket.gaierror):
         for family, kind, _, _, address in socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM):
             with suppress(OSError), socket.socket(family, kind) as probe:

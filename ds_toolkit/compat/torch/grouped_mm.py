@@ -1,9 +1,11 @@
 """Make the grouped matrix product of a mixture of experts follow autocast.
 
-torch has no autocast rule for `grouped_mm`, and transformers casts the input to the weights' dtype, so experts with
-fp32 weights would compute in fp32. Casting the weights is safe, because every implementation takes bf16 and fp16: on
-CUDA, bf16 on sm90 and sm100 runs as one kernel, and anything else as one product per expert. On GPUs older than Ampere,
-transformers runs that loop over the experts itself.
+Without this patch, experts with fp32 weights would compute in fp32, because torch has no autocast rule for `grouped_mm`
+and transformers casts the input to the weights' dtype.
+
+Casting the weights is safe, because every implementation takes bf16 and fp16. On CUDA, bf16 on sm90 and sm100 runs as
+one kernel, and anything else as one product per expert. On GPUs older than Ampere, transformers runs that loop over the
+experts itself.
 """
 
 from typing import Any

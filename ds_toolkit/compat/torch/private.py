@@ -79,7 +79,7 @@ def has_cuda_context(gpu: torch.device) -> bool:
 
 @contextmanager
 def replaced_kernels(attention: Callable[..., Any], dropout: Callable[..., Any]) -> Iterator[None]:
-    """Replace `F.scaled_dot_product_attention` and `F.dropout`.
+    """Replace `F.scaled_dot_product_attention` and `F.dropout` with the given functions inside the `with` block.
 
     A `TorchFunctionMode` is not used for this, because torch switches such a mode off while activation checkpointing
     recomputes a block.

@@ -12,15 +12,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def storages(tensors: Iterable[Tensor]) -> dict[int, int]:
-    """Return the bytes of each distinct storage, so that views and tied weights count once.
+    """Return the size in bytes of each distinct storage behind `tensors`, so that views and tied weights count once.
 
-    A key is the storage's `id`, which is valid only while the storage is alive.
+    Each key is a storage's `id`, which is valid only while the storage is alive.
     """
     return {id(storage): storage.nbytes() for storage in (tensor.untyped_storage() for tensor in tensors)}
 
 
 class TensorLedger(TorchDispatchMode):
-    """While active, records each storage that an operator returns, and later its release. This slows every operator."""
+    """A dispatch mode that measures the peak memory of CPU tensors. It slows every operator.
+
+    It records each storage that an operator returns, and later that storage's release.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -55,14 +58,17 @@ class TensorLedger(TorchDispatchMode):
         self._entries.append((self._live.pop(key), -size))
 
     def restart_peak(self) -> None:
-        """Record the live tensors that were created while the ledger was inactive, and measure the peak from now."""
+        """Start measuring the peak memory anew from now.
+
+        Live tensors that were created while this dispatch mode was inactive are counted too.
+        """
         gc.collect()
         for value in gc.get_objects():
             self._note(value)
         self._first_counted = max(0, len(self._entries) - 1)
 
     def peak_bytes(self, without: Container[int]) -> int:
-        """Return the peak so far, leaving out the storages whose keys from `storages` are in `without`."""
+        """Return the peak memory of CPU tensors since `restart_peak`, excluding storages whose `id` is in `without`."""
         left_out = {serial for key, serial in list(self._live.items()) if key in without}
         totals = list(accumulate(0 if serial in left_out else size for serial, size in self._entries))
         return max(totals[self._first_counted :], default=0)

@@ -11,7 +11,10 @@ from ds_toolkit.compat.patching import patch_for_good
 
 @cache
 def complete_interpreter() -> None:
-    """Implement libdevice's `rsqrt`, and make scalars behave as on a GPU. Call this before Liger is imported."""
+    """Patch Triton's CPU interpreter so that it can run Liger's kernels. Call this before Liger is imported.
+
+    The patches add libdevice's `rsqrt`, and make scalars behave as they do on a GPU.
+    """
     language, libdevice, interpreter = (
         import_module(f"triton.{name}") for name in ("language", "language.extra.libdevice", "runtime.interpreter")
     )

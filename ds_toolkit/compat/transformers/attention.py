@@ -26,16 +26,17 @@ def switch_attention(model: Any, old: str, new: str) -> None:
 
 
 def with_key_value_groups(layer: Any, groups: int) -> AbstractContextManager[Any]:
-    """Tell transformers' SDPA function how many query heads share each key head in this attention layer.
+    """Temporarily set an attention layer's `num_key_value_groups`, the number of query heads that share each key head.
 
-    The function reads that count from the layer. Layers without grouped-query attention may lack the attribute.
+    transformers' SDPA function reads this attribute. It is created if the layer lacks it, as a layer without
+    grouped-query attention may.
     """
     return patch.object(layer, "num_key_value_groups", groups, create=True)
 
 
 def without_search_for_rows() -> AbstractContextManager[Any]:
-    """Skip transformers' search for packed rows in `position_ids`, which waits for the GPU in every forward pass.
+    """Stop transformers from searching `position_ids` for packed rows, because the search waits for the GPU.
 
-    The mask functions that transformers then builds describe a single row, with positions counted from its start.
+    Inside the `with` block, transformers therefore builds its mask functions as if the input were a single row.
     """
     return patched(masking_utils, "find_packed_sequence_indices", lambda _positions: None)

@@ -13,11 +13,6 @@ from transformers.core_model_loading import build_glob_alternation
 from ds_toolkit.compat.patching import patched
 
 
-def lists_fp32_modules(model: Any) -> bool:
-    """Return whether the model's class lists tensors that stay in fp32 under both bf16 and fp16."""
-    return bool(model._get_dtype_plan(torch.bfloat16))
-
-
 def names_loaded_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
     """Return the names of the tensors that `from_pretrained` loads in fp32 when it is asked for `dtype`."""
     patterns = list(model._get_dtype_plan(dtype))
@@ -29,10 +24,11 @@ def names_loaded_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
 
 @contextmanager
 def catching_rounded_values(names: Collection[str]) -> Iterator[dict[str, Tensor]]:
-    """Collect the stored values of the named parameters, where ZeRO-3's loader rounds them to half precision.
+    """Yield a dictionary that collects fp32 copies of the parameters in `names`, if loading under ZeRO-3 rounds them.
 
-    All ranks must enter the `with` block. DeepSpeed builds a parameter in fp32 only if the model's class lists the
-    parameter, and parameters are not offloaded.
+    The copies have the values from the model's files. They are needed because DeepSpeed builds a parameter in fp32 only
+    if the model's class lists it as an fp32 module and parameters are not offloaded. All ranks must enter the `with`
+    block, because rank 0 broadcasts the copies at its end.
     """
     load, values = nn.Module._load_from_state_dict, dict[str, Tensor]()
 

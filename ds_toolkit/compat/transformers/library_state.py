@@ -1,6 +1,7 @@
-"""Keep a model that trains in the caller's process from changing that process's global state.
+"""Isolate the global state of accelerate and transformers, for a model that trains in the user's own Python process.
 
-accelerate and transformers keep the state of one training run in globals, and seed the whole process.
+Those libraries keep a training run's state in globals, and seed the whole process. Without isolation, training would
+affect the user's other code.
 """
 
 import os
@@ -23,9 +24,9 @@ _VARIABLES = (
 
 
 class LibraryState:
-    """The libraries' global state for one model, which is in effect only inside `swapped_in`.
+    """One model's copy of the global state of accelerate and transformers, which is in effect only inside `swapped_in`.
 
-    If a ZeRO-3 run's state stayed in effect, transformers would shard the next model that the caller loads.
+    The state must not stay in effect: after a ZeRO-3 run, transformers would shard the next model that the user loads.
     """
 
     def __init__(self) -> None:
@@ -50,14 +51,14 @@ class LibraryState:
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """Swap this state in. Afterwards, restore the caller's state, random generators and warning filters."""
-        with ExitStack() as undo:
-            gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-            undo.enter_context(torch.random.fork_rng(gpus))
+        """Put this model's copy of accelerate's and transformers' global state into effect inside the `with` block.
+
+        Afterwards, restore the previous global state, random generators and warning filters.
+        """
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        with torch.random.fork_rng(gpus), warnings.catch_warnings(), torch.enable_grad(), ExitStack() as undo:
             undo.callback(random.setstate, random.getstate())
             undo.callback(np.random.set_state, np.random.get_state())
-            undo.enter_context(warnings.catch_warnings())
-            undo.enter_context(torch.enable_grad())
             self._swap()
             undo.callback(self._swap)
             yield

@@ -1,8 +1,8 @@
-"""Hook into `from_pretrained`, and edit the private records that it leaves on a model."""
+"""Hook into `from_pretrained`, and edit the private attributes that it sets on a model."""
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -17,9 +17,9 @@ from ds_toolkit.compat.patching import patch_for_good, patched
 def one_weight_at_a_time(prepare: Callable[[Any], None], receive: Callable[[Any, str], None]) -> Iterator[None]:
     """Make `from_pretrained` read its tensors one by one, so that each can be quantised before the next is read.
 
-    `prepare` gets the model while it is still on the meta device. `receive` gets the model and each loaded tensor's
-    name. transformers' own quantisation is not used, because it skips experts, and under ZeRO-3 loads the whole model
-    on every rank.
+    `prepare` is called with the model while the model is still on the meta device. `receive` is called after each
+    tensor loads, with the model and the tensor's name. transformers' own quantisation is not used, because it skips
+    experts, and under ZeRO-3 loads the whole model on every rank.
     """
     load, place = modeling_utils.convert_and_load_state_dict_in_model, core_model_loading.set_param_for_module
 
@@ -41,16 +41,18 @@ def one_weight_at_a_time(prepare: Callable[[Any], None], receive: Callable[[Any,
 
 
 def mark_as_loaded(module: Any, parameter: Any) -> None:
-    """Mark a parameter and its module as already initialised, so that `from_pretrained` does not overwrite them.
+    """Mark a parameter and its module as initialised, so that `from_pretrained` does not give them random values.
 
-    This is needed for a parameter that has replaced one that `from_pretrained` loaded.
+    Call this after replacing a loaded parameter with a new object, because the new object lacks transformers' mark.
     """
     parameter._is_hf_initialized = module._is_hf_initialized = True
 
 
-@contextmanager
-def sparing_sharded_layers() -> Iterator[None]:
-    """Keep transformers from initialising layers that are already loaded and sharded, whose tensors look empty."""
+def sparing_sharded_layers() -> AbstractContextManager[None]:
+    """Keep transformers from initialising a layer that has already been loaded, and sharded by ZeRO-3.
+
+    transformers would otherwise try to, although the tensors of a sharded layer look empty.
+    """
     initialise = PreTrainedModel._initialize_weights
 
     def unless_loaded(model: Any, module: nn.Module, *arguments: Any) -> None:
@@ -58,12 +60,11 @@ def sparing_sharded_layers() -> Iterator[None]:
         if not (tensors and all(is_sharded(tensor) and hasattr(tensor, "_is_hf_initialized") for tensor in tensors)):
             initialise(model, module, *arguments)
 
-    with patched(PreTrainedModel, "_initialize_weights", unless_loaded):
-        yield
+    return patched(PreTrainedModel, "_initialize_weights", unless_loaded)
 
 
 def forget_quantiser(model: Any) -> None:
-    """Remove the marks that loading a 4-bit checkpoint leaves on a model, so that libraries treat it as unquantised."""
+    """Remove the attributes that loading a 4-bit checkpoint sets, so that libraries treat the model as unquantised."""
     for name in ("hf_quantizer", "quantization_method", "is_loaded_in_4bit", "hf_device_map"):
         vars(model).pop(name, None)
     vars(model.config).pop("quantization_config", None)
@@ -75,7 +76,10 @@ def forget_quantiser(model: Any) -> None:
 
 
 def drop_conversions(model: Any, is_dropped: Callable[[Any], bool]) -> None:
-    """Forget some renamings or fusions that loading applied, so that `save_pretrained` does not reverse them."""
+    """Keep `save_pretrained` from reversing some renamings and fusions of weights that `from_pretrained` applied.
+
+    `is_dropped` gets each of transformers' conversion objects, and returns True if saving should not reverse it.
+    """
     # A model that transformers has dequantised has no `_weight_conversions`.
     if hasattr(model, "_weight_conversions"):
         model._weight_conversions = [

@@ -1,4 +1,4 @@
-"""Read what transformers' classes declare only under private names. Other modules get these values from here."""
+"""Wrap private attributes and functions of transformers and Liger, so that other modules need not name them."""
 
 from operator import attrgetter
 from typing import Any
@@ -16,13 +16,19 @@ checkpointing_function = attrgetter("_gradient_checkpointing_func")
 
 
 def build_from_config(model_class: Any, config: Any, **options: Any) -> Any:
-    """Build a model from a config. `from_config` is public on auto classes, but private on model classes."""
+    """Build a model from a config, given either an auto class or a model class.
+
+    An auto class has the public method `from_config`, but a model class has only the private `_from_config`.
+    """
     build = getattr(model_class, "from_config", None) or model_class._from_config
     return build(config, **options)
 
 
 def apply_liger_kernels(model: Any) -> None:
-    """Patch a built model with Liger's kernels, except for the loss. The Trainer calls the same private function."""
+    """Patch a built model with Liger's kernels, except for the loss kernels.
+
+    This calls a private function of Liger, as the Hugging Face Trainer does.
+    """
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
     _apply_liger_kernel_to_instance(model=model, cross_entropy=False, fused_linear_cross_entropy=False)

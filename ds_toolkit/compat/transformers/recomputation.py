@@ -1,4 +1,4 @@
-"""Adjust and inspect activation checkpointing, where transformers and torch have no public way to."""
+"""Adjust and inspect activation checkpointing in ways for which transformers and torch have no public interface."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,8 +16,8 @@ from ds_toolkit.compat.patching import patch_for_good
 def stop_backward_at_frozen_layers(model: nn.Module) -> None:
     """Stop the backward pass from running through a model's first layers when they are frozen.
 
-    It would run through them because transformers makes the embeddings' output require a gradient. This undoes that
-    setting, which only reentrant activation checkpointing needs.
+    With activation checkpointing, transformers makes the embeddings' output require a gradient, so the backward pass
+    would run through every layer. This function undoes that setting, which only reentrant checkpointing needs.
     """
     for module in model.modules():
         if isinstance(module, PreTrainedModel):

@@ -18,10 +18,11 @@ def forbid_data_parallel(arguments: TrainingArguments) -> None:
 
 
 class OpenTrainer(Trainer, ABC):
-    """A Trainer whose subclass runs each epoch's steps, and whose engine survives from one `train` call to the next.
+    """A Hugging Face Trainer that leaves the loop over an epoch's steps to a subclass.
 
-    The Trainer's own epoch loop is replaced because it cannot repeat a step, and because its checkpoints are pickles
-    that load only under the same strategy and number of ranks.
+    It also keeps the DeepSpeed or DDP engine from one `train` call to the next. The Trainer's own loop is replaced
+    because it cannot repeat a step, and because its checkpoints are pickles that load only under the same strategy and
+    number of ranks.
     """
 
     # Whether an earlier `train` call has built the engine and the optimizer.
@@ -38,7 +39,7 @@ class OpenTrainer(Trainer, ABC):
 
     @abstractmethod
     def restore_state(self) -> None:
-        """Fill in the new `TrainerState` of a `train` call, before the engine is built."""
+        """Fill in `self.state`, the `TrainerState` that each `train` call creates, before the engine is built."""
 
     @abstractmethod
     def building_engine(self) -> AbstractContextManager[None]:
@@ -60,7 +61,10 @@ class OpenTrainer(Trainer, ABC):
             return super().train(*arguments, **options)
 
     def prepare_for_inference(self) -> None:
-        """Wrap the model for a run without training. The stock Trainer does this only inside its evaluation loop."""
+        """Set up DeepSpeed or accelerate around the model, for a run that does not train.
+
+        This method is needed because the stock Trainer does that set-up only inside its own evaluation loop.
+        """
         with self.building_engine():
             if self.is_deepspeed_enabled:
                 deepspeed_init(self, num_training_steps=0, inference=True)

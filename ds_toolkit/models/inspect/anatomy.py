@@ -1,9 +1,11 @@
 """Trace one forward pass to find a model's blocks, the modules around them, and the tensors passed between them.
 
-The trace works for any architecture. Segment i of the pass runs from the entry of block i to the entry of block i + 1.
-The first segment also includes everything before the blocks, and the last everything after them. The autograd graph
-then shows which weights each segment needs, and whether a segment depends on earlier segments only through its block's
-arguments, so that a pipeline stage can start there.
+The trace works for any architecture. It divides the pass into segments: segment i runs from the entry of block i to the
+entry of block i + 1. The first segment also includes everything before the blocks, and the last segment everything
+after them.
+
+The autograd graph then shows which weights each segment needs. It also shows where a pipeline stage can start: at a
+segment that gets everything from earlier segments through its block's arguments.
 """
 
 from collections import Counter
@@ -30,7 +32,7 @@ _TRACED_TOKENS, _FEW_TOKENS, _LARGE_MODEL = 32, 8, 10**10
 
 
 class TypicalRow(NamedTuple):
-    """A typical row's lengths: source tokens, target tokens, and the tokens that reach the output head."""
+    """The token counts of a typical training row: in its source, in its target, and at positions with a loss."""
 
     source: float = 1.0
     target: float = 1.0
@@ -38,7 +40,7 @@ class TypicalRow(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """The parameter count, FLOPs and activations of consecutive blocks."""
+    """The parameter count, FLOPs and saved activations of a range of consecutive transformer blocks."""
 
     elements: int
     flops: float
@@ -48,7 +50,7 @@ class Totals(NamedTuple):
 
 @dataclass
 class Block:
-    """One block of the model, with measurements of the forward pass from this block's entry to the next block's."""
+    """One transformer block, with measurements of the forward pass from its entry to the next block's entry."""
 
     path: str
     stack: str
@@ -66,7 +68,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Anatomy:
-    """A model's blocks in the order in which they run, and the modules around them."""
+    """The structure of a model: its transformer blocks in the order in which they run, and the modules around them."""
 
     blocks: list[Block]
     # A part is a block, or a module outside the blocks that directly holds parameters. For each part, this maps a
@@ -82,34 +84,35 @@ class Anatomy:
         blocks = self.blocks[span.start : span.stop]
         return self.everywhere.union(*({block.path} | block.surroundings for block in blocks))
 
-    def weights_of(self, span: range) -> set[str]:
-        return {weight for part in self.parts_of(span) for weight in self.parts[part].values()}
-
     def totals(self, span: range) -> Totals:
-        """Return the totals of a span of blocks.
+        """Return the parameter count, FLOPs and saved activations of the blocks whose indices are in `span`.
 
-        They are cached, because the search for cuts asks for each many times.
+        The result is cached, because the search for the best split into stages asks for the same span many times.
         """
         if span not in self._totals:
             activations = [self.blocks[index].activations for index in span]
-            elements = sum(self.elements[weight] for weight in self.weights_of(span))
+            weights = {weight for part in self.parts_of(span) for weight in self.parts[part].values()}
+            elements = sum(self.elements[weight] for weight in weights)
             flops = sum(self.blocks[index].flops for index in span)
             self._totals[span] = Totals(elements, flops, sum(activations), max(activations))
         return self._totals[span]
 
 
 def owning_part(name: str, parts: Iterable[str]) -> str:
-    """Return the innermost of these modules that contains the named parameter."""
+    """Return the innermost of the module paths in `parts` that contains the parameter called `name`."""
     return max((part for part in parts if not part or name.startswith(part + ".")), key=len)
 
 
 def by_slot(arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[Slot, Any]:
-    """Return a call's arguments in one dictionary, by position or keyword."""
+    """Return a call's arguments in one dictionary. A positional argument's key is its index."""
     return dict([*enumerate(arguments), *options.items()])
 
 
 def trace_anatomy(model: Any, row: TypicalRow) -> Anatomy:
-    """Trace a meta model's anatomy. The trace replaces the model's parameters, so do not use the model afterwards."""
+    """Run a meta model on a dummy row, and return its blocks, their costs and the weights that each block needs.
+
+    This replaces the model's parameters, so do not use the model afterwards.
+    """
     first_name: dict[Tensor, str] = {}
     weight_of = {name: first_name.setdefault(p, name) for name, p in model.named_parameters(remove_duplicate=False)}
     elements = {name: parameter.numel() for parameter, name in first_name.items()}
@@ -150,9 +153,9 @@ def _unsplittable(model: nn.Module, reason: str) -> UserError:
 
 
 def _find_blocks(model: Any, inputs: dict[str, Any]) -> tuple[list[Block], set[str]]:
-    """Run the model, and return its blocks and the paths of all modules that ran.
+    """Run the model, and return its transformer blocks and the paths of all modules that ran.
 
-    The blocks are the members of the outermost module lists that run.
+    A block is a member of an `nn.ModuleList` that runs and is not nested inside another such list.
     """
     calls: list[str] = []
     with ExitStack() as hooks, torch.no_grad(), CountedProducts():
@@ -179,9 +182,10 @@ def _find_blocks(model: Any, inputs: dict[str, Any]) -> tuple[list[Block], set[s
 
 
 def _trace(model: Any, inputs: dict[str, Any], blocks: list[Block], row: TypicalRow) -> list[set[Tensor]]:
-    """Fill in each block's measurements, and return the parameters that each segment of the forward pass uses.
+    """Run the model, and record each block's inputs, FLOPs and saved activations in `blocks`.
 
-    A segment runs from the entry of one block to the entry of the next.
+    Return one set for each block: the parameters that the forward pass uses between that block's entry and the next
+    block's entry.
     """
     entries: list[set[_Edge]] = []
     products, kept = CountedProducts(), Counter[int]()
@@ -231,7 +235,10 @@ def _edge(tensor: Tensor) -> _Edge:
 
 
 def _leaves(start: set[_Edge], stop: set[_Edge]) -> set[Tensor]:
-    """Return the leaf tensors of the autograd graph that `start` reaches without passing through `stop`."""
+    """Walk the autograd graph backwards from the edges in `start`, and return the leaf tensors that the walk reaches.
+
+    The walk does not continue past an edge in `stop`.
+    """
     seen, pending = set(stop), list(start)
     leaves = set()
     while pending:

@@ -1,4 +1,4 @@
-"""Find a transformers model's blocks: the repeated layers that are compiled, and gathered by ZeRO-3, as units."""
+"""Find a model's transformer blocks. `torch.compile` compiles one block at a time, and ZeRO-3 gathers one at a time."""
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -8,7 +8,7 @@ from ds_toolkit.compat.transformers.private import unsplit_class_names
 
 
 def stacks_of(model: nn.Module) -> dict[str, nn.ModuleList]:
-    """Return the outermost module lists, by path."""
+    """Return each `nn.ModuleList` of the model that is not nested inside another, keyed by its path."""
     stacks: dict[str, nn.ModuleList] = {}
     for path, module in model.named_modules():
         if isinstance(module, nn.ModuleList) and not any(path.startswith(f"{outer}.") for outer in stacks):
@@ -17,13 +17,14 @@ def stacks_of(model: nn.Module) -> dict[str, nn.ModuleList]:
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """Return the members of the module lists that the model declares as units, and therefore calls as a whole.
+    """Return the model's transformer blocks. A model that is not built on transformers has none.
 
-    A module that is not a transformers model has no blocks.
+    A block is a member of an outermost `nn.ModuleList` that is a `GradientCheckpointingLayer`, or whose class is in
+    `_no_split_modules`. Only these members count, because the model is known to call them as a whole.
     """
     parts = (module for module in model.modules() if isinstance(module, PreTrainedModel))
     unsplit = {name for part in parts for name in unsplit_class_names(part) or ()}
-    # A pipeline stage replaces blocks with stand-ins. The first module of a stand-in is the real block.
+    # A pipeline stage may have replaced a block with a wrapper, whose `modules()` yields the real block first.
     members = dict.fromkeys(next(member.modules()) for stack in stacks_of(model).values() for member in stack)
     return [
         block for block in members if isinstance(block, GradientCheckpointingLayer) or type(block).__name__ in unsplit

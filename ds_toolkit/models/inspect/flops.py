@@ -13,10 +13,11 @@ _TRACED_SIZES = ((2, 2), (4, 2), (8, 2), (2, 4), (2, 8), (4, 4))
 
 
 def forward_flops(meta_model: Any, sizes: NDArray[np.int64], supervised: NDArray[np.int64]) -> NDArray[np.float64]:
-    """Return each row's forward FLOPs, given its source and target lengths and its number of supervised tokens.
+    """Return the FLOPs of each row's forward pass.
 
-    Matrix products are linear in the lengths and attention is quadratic, so a fit to a few short traces covers all
-    lengths. The traces replace the meta model's parameters, so do not use the model afterwards.
+    `sizes` has each row's source and target length, and `supervised` has its number of tokens with a loss. The FLOPs
+    are a quadratic function of the lengths, so they are extrapolated from a few short forward passes. Those passes
+    replace the meta model's parameters, so do not use the model afterwards.
     """
     fill_with_zeros(meta_model)
     has_target = has_second_stack(meta_model)

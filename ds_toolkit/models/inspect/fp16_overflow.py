@@ -1,4 +1,4 @@
-"""The architectures whose published weights are reported to overflow fp16. docs/gpus.md names the reports."""
+"""List the model families whose published weights are reported to overflow in fp16. docs/gpus.md cites the reports."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Find the tensors that a model keeps in fp32 when the rest is in half precision, such as a router's bias."""
+"""Find the tensors, such as a router's bias, that stay in fp32 when a model is loaded in half precision."""
 
 import re
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ds_toolkit.compat.deepspeed.zero3 import full_shape, is_sharded
-from ds_toolkit.compat.transformers.fp32_modules import lists_fp32_modules, names_loaded_in_fp32
+from ds_toolkit.compat.transformers.fp32_modules import names_loaded_in_fp32
 from ds_toolkit.models.inspect.meta_model import traceable_meta_model
 
 _UNROUNDED = "unrounded_values"
@@ -18,8 +18,9 @@ _ADAPTER_PARTS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_m
 def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
     """Return the names of the tensors that stay in fp32 when transformers loads this model in `dtype`.
 
-    An engine may have cast the given model's tensors, so a meta model is built to find out. The model's class lists
-    some of these tensors, and its constructor creates others in fp32.
+    A tensor stays in fp32 if the model's class lists it as an fp32 module, or if the constructor creates it in fp32.
+    This function inspects a new copy of the model on the meta device, because DeepSpeed may have cast the tensors of
+    `model` already.
     """
     if dtype == torch.float32:
         return set()
@@ -44,9 +45,10 @@ def name_without_adapter(name: str) -> str:
 def freeze_fp32_statistics(model: Any) -> None:
     """Freeze the fp32 parameters that the model's constructor creates frozen, such as ERNIE's routing bias.
 
-    Loading makes them trainable, and DeepSpeed computes with a half-precision copy of every trained parameter.
+    `from_pretrained` makes these parameters trainable. They would then lose their precision, because DeepSpeed computes
+    with a half-precision copy of every trained parameter.
     """
-    if not lists_fp32_modules(model):
+    if not names_loaded_in_fp32(model, torch.bfloat16):
         return
     built = _built_anew(model, torch.bfloat16)
     listed = names_loaded_in_fp32(built, torch.bfloat16)
@@ -56,12 +58,19 @@ def freeze_fp32_statistics(model: Any) -> None:
 
 
 def remember_unrounded(parameter: Tensor, values: Tensor) -> None:
-    """Keep the original values of a parameter that was rounded on loading, until `take_unrounded` takes them."""
+    """Attach a parameter's original values to it, after loading has rounded the parameter to half precision.
+
+    `take_unrounded` reads and removes these values.
+    """
     vars(parameter)[_UNROUNDED] = values
 
 
 def take_unrounded(tensor: Tensor) -> Tensor | None:
-    """Return a tensor's full values in fp32, or None if they are not available. Call this before an engine casts it."""
+    """Return a tensor's unsharded values from before any rounding to half precision, or None if they are unknown.
+
+    Values that `remember_unrounded` attached to the tensor are removed from it. Call this before DeepSpeed casts the
+    tensor.
+    """
     values: Tensor | None = vars(tensor).pop(_UNROUNDED, None)
     # The remembered values are stale if the embeddings were resized after loading.
     if values is not None and values.shape == full_shape(tensor):

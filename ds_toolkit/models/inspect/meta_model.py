@@ -28,7 +28,10 @@ def meta_model(model_class: Any, config: Any, dtype: torch.dtype = torch.float32
 
 
 def traceable_meta_model(model_class: Any, config: Any, **options: Any) -> Any:
-    """Build a meta model with eager attention and eager experts, which accept weights with any strides."""
+    """Build a meta model that uses the eager implementations of attention and of experts.
+
+    The eager implementations are needed because tracing replaces the weights with broadcast zeros, whose strides are 0.
+    """
     return meta_model(model_class, config, attn_implementation="eager", experts_implementation="eager", **options)
 
 
@@ -39,7 +42,10 @@ def without_cache(model: Any) -> dict[str, bool]:
 
 
 def has_second_stack(model: Any) -> bool:
-    """Whether the model takes decoder inputs. An encoder-decoder classifier does not: it derives them by itself."""
+    """Whether the model takes `decoder_input_ids`, as an encoder-decoder that generates text does.
+
+    For an encoder-decoder classifier this is False, because the classifier derives its decoder's inputs by itself.
+    """
     return bool(model.config.is_encoder_decoder and model.can_generate())
 
 
@@ -56,7 +62,10 @@ def stand_in_inputs(model: Any, source: int, target: int) -> dict[str, Any]:
 
 
 def separate_aliases(model: nn.Module) -> None:
-    """Turn a layer that sits at several paths into one layer per path, all with the same weights."""
+    """Give each path its own module object, wherever one layer is registered under several paths of the model.
+
+    The copies share the original layer's weights.
+    """
     seen = set()
     for path, module in list(model.named_modules(remove_duplicate=False)):
         if module in seen and parameter_slots(module) and not child_slots(module):
@@ -67,18 +76,19 @@ def separate_aliases(model: nn.Module) -> None:
 
 
 def fill_with_zeros(model: nn.Module) -> dict[Tensor, str]:
-    """Prepare a meta model for tracing: replace each parameter, tied or not, with a separate broadcast zero.
+    """Make a meta model runnable, by replacing each parameter with a single zero that is broadcast to the same shape.
 
-    Return the name of each new parameter. Unlike meta or fake tensors, the zeros are real, so the forward pass may
-    branch on values.
+    Tied parameters become separate. The zeros are real tensors, unlike meta or fake tensors, so the forward pass may
+    branch on values. Return a mapping from each new parameter to its name.
     """
     return _fill(model, lambda shape: torch.zeros(()).expand(shape))
 
 
 def fill_with_fakes(model: nn.Module) -> dict[Tensor, str]:
-    """Prepare a meta model for tracing, like `fill_with_zeros`, but replace its parameters with fake tensors.
+    """Make a meta model runnable, by replacing its parameters with fake tensors, which have shapes but no data.
 
-    Tensors that depend on no weight, such as an image's grid, stay real.
+    In a forward pass, tensors that depend on no weight, such as an image's grid, stay real. Return a mapping from each
+    new parameter to its name.
     """
     with FakeTensorMode(allow_non_fake_inputs=True):
         return _fill(model, torch.empty)

@@ -1,20 +1,20 @@
 """Detect and turn off randomness in a forward pass, such as dropout, NEFTune and a router's jitter."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 
-from ds_toolkit.compat.patching import patched
+from ds_toolkit.compat.patching import all_entered, patched
 from ds_toolkit.compat.torch.private import TorchDispatchMode, declared_arguments, tree_leaves
 
 
 class NoiseWatch(TorchDispatchMode):
-    """Detects the operators that draw random numbers.
+    """A dispatch mode that sets `has_seen_noise` when an operator draws random numbers.
 
-    Operators are watched because comparing two passes would miss LoRA's dropout: a new adapter always outputs zero.
+    Comparing the outputs of two passes would not be enough. It would miss LoRA's dropout, because a new adapter always
+    outputs zero.
     """
 
     def __init__(self) -> None:
@@ -50,11 +50,8 @@ def turn_off_noise(model: nn.Module) -> None:
 
 def draws_noise(model: nn.Module, forward: Callable[[], object]) -> bool:
     """Whether a forward pass of this model draws random numbers in training mode."""
-    with ExitStack() as undo:
-        for module in model.modules():
-            # Set the flag directly. transformers' `train` may also swap a module's `forward`, which a pipeline's relay
-            # has already replaced.
-            undo.enter_context(patched(module, "training", True))
-        with NoiseWatch() as watch:
-            forward()
+    # Set `training` directly, because transformers' `train` may also swap a module's `forward`, which
+    # `parallel/relay.py` has already replaced in a pipeline.
+    with all_entered(patched(module, "training", True) for module in model.modules()), NoiseWatch() as watch:
+        forward()
     return bool(watch.has_seen_noise)

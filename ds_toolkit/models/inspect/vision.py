@@ -18,9 +18,10 @@ _PROJECTOR = re.compile("merger|projector|connector")
 
 
 def vision_parts(model: Any) -> tuple[list[str], list[str]]:
-    """Return the paths of the vision tower's members and of the projector's members.
+    """Return two lists of paths: one for the vision tower's submodules and parameters, and one for the projector's.
 
-    The projector is everything outside the tower and the language model, and any projector inside the tower.
+    Everything outside the tower and the language model counts as the projector. So does a child of the tower whose name
+    contains "merger", "projector" or "connector".
     """
     paths = {module: path for path, module in model.named_modules()}
     # transformers returns the model itself for a part that it does not find.
@@ -42,7 +43,10 @@ def vision_parts(model: Any) -> tuple[list[str], list[str]]:
 
 
 def frozen_parts(model: Any, settings: ImageSettings) -> str | None:
-    """Return a regular expression for the paths that the two vision freeze flags cover, or None if they cover none."""
+    """Return a regular expression for the module paths that --freeze_vision_tower and --freeze_projector freeze.
+
+    Return None if these flags freeze nothing.
+    """
     if not (settings.freeze_vision_tower or settings.freeze_projector):
         return None
     tower, projector = vision_parts(model)
@@ -58,13 +62,16 @@ def parameters_in(model: nn.Module, pattern: str | None) -> list[nn.Parameter]:
 
 
 def vision_parameters(model: Any) -> list[nn.Parameter]:
-    """Return the parameters that only images use."""
+    """Return the parameters of the vision tower and of the projector, which a batch without images does not use."""
     tower, projector = vision_parts(model)
     return parameters_in(model, _pattern(tower + projector))
 
 
 def tower_calls(meta_model: Any, inputs: dict[str, Any]) -> int:
-    """Return how often a meta model's forward pass calls the vision tower, up to where it fails for lack of weights."""
+    """Count how often one forward pass of a meta model calls the vision tower.
+
+    The pass may fail part-way, because the model has no real weights. The calls up to that point are counted.
+    """
     calls: list[None] = []
     fill_with_fakes(meta_model)
     meta_model.get_encoder(modality="image").register_forward_pre_hook(lambda *_: calls.append(None))
@@ -74,9 +81,10 @@ def tower_calls(meta_model: Any, inputs: dict[str, Any]) -> int:
 
 
 def tokens_per_value(model: Any, settings: ImageSettings) -> float:
-    """Estimate the vision tower's compute per pixel value, in units of the language model's compute per token.
+    """Estimate how many text tokens cost as much compute as one pixel value costs in the vision tower.
 
-    Both are taken to be proportional to the number of weights in matrix products.
+    The estimate assumes that the compute of the tower, and of the language model, is proportional to the number of
+    weights in its matrix products.
     """
 
     def products(part: nn.Module) -> list[torch.Size]:

@@ -37,9 +37,9 @@ Model = PreTrainedModel | PeftModel
 
 
 def write_random_weights(source: ModelSource, settings: Settings, folder: Path) -> None:
-    """Initialise random weights once and save them to a folder.
+    """Initialise a model with random weights, and save it to `folder`, from which the run then loads it.
 
-    The weights are then loaded from there, because weights that are initialised in shards would depend on the strategy.
+    The detour through files is needed because weights that are initialised in shards would depend on the strategy.
     """
     set_seed(settings.seed)
     trusted = settings.trust_remote_code
@@ -78,7 +78,11 @@ def build_model(
 
 
 def _require_trainable(model: Any, new_layers: Sequence[str], source: ModelSource, only_runs: bool) -> None:
-    """Refuse a model whose files lack a layer, unless that layer is a head that this run trains."""
+    """Refuse a model whose files lack the weights of a layer that it needs. `new_layers` are the missing layers.
+
+    If the model `only_runs` and is not trained, no layer may be missing. A language model that is trained may lack only
+    layers outside its body, such as the head.
+    """
     in_body = [name for name in new_layers if name.startswith(f"{model.base_model_prefix}.")]
     required = in_body if source.head.generates else []
     if lacking := new_layers if only_runs else required:
@@ -89,7 +93,7 @@ def _require_trainable(model: Any, new_layers: Sequence[str], source: ModelSourc
 
 
 def build_meta_model(source: ModelSource, settings: Settings) -> Model:
-    """Build the same model as `build_model`, with its parameters on the meta device."""
+    """Build the model to train, including its adapter, on the meta device. No weights are loaded."""
     config = copy.deepcopy(source.config)
     config.get_text_config().vocab_size = source.vocabulary
     # Flash attention cannot run on fake tensors. SDPA's fused kernels save the same activations, so use those.
@@ -114,7 +118,10 @@ def _prepare_for_training(
     engine_keeps_masters: bool = False,
     as_stored: bool = False,
 ) -> Model:
-    """Freeze weights, and add the adapter and the sentence head. If `source.weights` is None, no weights are read."""
+    """Freeze the weights that the flags name, and add any adapter and any sentence-transformers pooling layers.
+
+    If `source.weights` is None, no weights are read from files.
+    """
     if settings.freeze_embeddings:
         for module in model.modules():
             if isinstance(module, nn.Embedding):
@@ -184,7 +191,10 @@ def _prepare_for_training(
 
 
 def _upcast_trained(model: nn.Module) -> bool:
-    """Cast all trained parameters to fp32, and return whether any needed it. peft casts only its LoRA matrices."""
+    """Cast all trained parameters to fp32, and return whether any of them had another dtype.
+
+    This is needed because peft casts only its LoRA matrices.
+    """
     coarse = [weight for weight in model.parameters() if weight.requires_grad and weight.dtype != torch.float32]
     _upcast(coarse)
     return bool(coarse)

@@ -32,9 +32,10 @@ def add_lora(
     new_layers: Sequence[str] = (),
     frozen_pattern: str | None = None,
 ) -> Any:
-    """Wrap the model in a new adapter. Modules whose paths match `frozen_pattern` are not adapted.
+    """Wrap the model in a new LoRA adapter. Modules whose paths match `frozen_pattern` are not adapted.
 
-    A classifier's head is trained in full, and so is any layer that the base's files lack.
+    Two kinds of layer are trained in full: a classifier's head, and the `new_layers`, which have no weights in the base
+    model's files.
     """
     whole = list(settings.lora_modules_to_save or ())
     _require_trainable(model, whole)
@@ -73,10 +74,11 @@ def add_lora(
 
 
 def _default_targets(model: Any, settings: ModelSettings) -> Any:
-    """Return LoRA's default targets: every linear layer that the model calls as a module, except the head.
+    """Return LoRA's default `target_modules`: every linear layer that the model calls as a module, except the head.
 
-    In some model families, peft's "all-linear" includes the experts. The layers are listed by path instead if the
-    experts cannot take this adapter, or if the user has named them in --lora_target_parameters.
+    The result is peft's "all-linear" where possible, and otherwise a list of paths. In some model families,
+    "all-linear" includes the experts. So the list is also used if the experts must be left out: they support neither
+    LoRA dropout nor DoRA, and --lora_target_parameters may name them already.
     """
     unfit = ("dt_proj", "out_proj") if model.config.model_type in _MAMBA_TYPES else ("dt_proj",)
     layers = {path: layer for path, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
@@ -89,7 +91,10 @@ def _default_targets(model: Any, settings: ModelSettings) -> Any:
 
 
 def _require_trainable(model: Any, names: list[str]) -> None:
-    """Refuse --lora_modules_to_save that peft would silently ignore, or that could not be trained and merged."""
+    """Refuse an entry of --lora_modules_to_save that matches no layer, or whose layer cannot be trained and merged.
+
+    peft itself would silently ignore an entry that matches no layer.
+    """
     for name in names:
         modules = [module for path, module in model.named_modules() if path.endswith(name)]
         if not modules:
@@ -109,9 +114,9 @@ def _require_trainable(model: Any, names: list[str]) -> None:
 
 
 def note_coverage(adapted: Any, settings: ModelSettings) -> None:
-    """Log what a new adapter leaves out.
+    """Warn the user of LoRA targets that match no layer, experts without an adapter, and embeddings being untied.
 
-    peft silently ignores a target that matches no layer if another one matches.
+    peft itself silently ignores a target that matches no layer, as long as another target matches.
     """
     tuners = {path: module for path, module in adapted.named_modules() if isinstance(module, BaseTunerLayer)}
     paths = [
@@ -143,7 +148,7 @@ def note_coverage(adapted: Any, settings: ModelSettings) -> None:
 
 
 def active_layer(layer: Any) -> Any:
-    """Return the copy that peft trains in place of a `modules_to_save` layer. Any other layer is returned as it is."""
+    """For a layer in peft's `modules_to_save`, return the copy that peft trains. Return other layers unchanged."""
     return layer.modules_to_save[layer.active_adapters[0]] if isinstance(layer, ModulesToSaveWrapper) else layer
 
 

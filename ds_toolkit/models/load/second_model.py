@@ -1,4 +1,4 @@
-"""Open a teacher or a reference model, which reads the same token ids as the model to train."""
+"""Open a run's second model: a teacher or a reference model. It gets the same token ids as the model being trained."""
 
 from dataclasses import replace
 
@@ -10,7 +10,10 @@ from ds_toolkit.models.source import ModelSource, open_model
 
 
 def second_model_settings(settings: Settings, name: str, load_in_4bit: bool | None) -> Settings:
-    """Return the run's settings, adjusted for a second model that is loaded as it is stored and never trained."""
+    """Return a copy of the run's settings for loading the teacher or reference model called `name`.
+
+    With these settings, the model gets no new adapter and is not trained.
+    """
     kept = {flag: getattr(settings, flag) for flag in ("trust_remote_code", "attn_implementation")}
     model = vars(ModelSettings(model_name_or_path=name, load_in_4bit=load_in_4bit, **kept))
     idle = ("loraplus_lr_ratio", "device_map", "chat_template", "router_aux_loss_coef", "generation_max_length")
@@ -18,9 +21,10 @@ def second_model_settings(settings: Settings, name: str, load_in_4bit: bool | No
 
 
 def open_second_model(settings: Settings, first: ModelSource, flag: str) -> ModelSource:
-    """Open the model that `second_model_settings` names, and give it the first model's tokenizer.
+    """Open a teacher or reference model, and give it the tokenizer of `first`, the model being trained.
 
-    Refuse a model that cannot read the first model's rows.
+    `settings` comes from `second_model_settings`. The model is refused if it cannot read the rows that are tokenised
+    for `first`, for example because its vocabulary differs.
     """
     second, name = open_model(settings), f"--{flag} {settings.model_name_or_path}"
     if second.head is not Head.CAUSAL_LM or second.is_encoder:

@@ -5,8 +5,8 @@ Layers that the model's files lack, such as a classifier's head, are initialised
 
 import copy
 import re
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -70,12 +70,16 @@ def load(
         quantiser = Quantiser(source.quantisation, None if dtype == "auto" else dtype, device)
     fp32_names = kept_in_fp32(meta, dtype) if rounds_all else set()
     is_stepwise = quantiser or source.stored_quantisation
-    stepwise = _stepwise(source, quantiser, dtype, fp32_names) if is_stepwise else nullcontext()
     catching = catching_rounded_values(fp32_names) if fp32_names else nullcontext(dict[str, torch.Tensor]())
     set_seed(settings.seed)
-    # Other tasks load a model's body without its head on purpose, so hide transformers' report of unused weights.
-    quiet = nullcontext() if source.head.generates else without_load_report()
-    with loading("model", str(source.weights)), quiet, stepwise, sparing_sharded_layers(), catching as unrounded:
+    with (
+        loading("model", str(source.weights)),
+        # Tasks that do not generate leave out the stored head on purpose, so hide the report of unused weights.
+        nullcontext() if source.head.generates else without_load_report(),
+        _stepwise(source, quantiser, dtype, fp32_names) if is_stepwise else nullcontext(),
+        sparing_sharded_layers(),
+        catching as unrounded,
+    ):
         model, report = loader.from_pretrained(
             source.weights,
             revision=source.revision,
@@ -107,9 +111,8 @@ def load(
         model.__class__ = type(meta)
         for path in absent_blocks:
             model.set_submodule(path, meta.get_submodule(path).to(model.dtype))
-    # Without ZeRO-3, transformers makes every loaded parameter trainable, even a fixed table of positions. Make that
-    # true under ZeRO-3 too. Also have every weight saved, because transformers would leave out Marian's table of
-    # positions.
+    # Without ZeRO-3, transformers makes every loaded parameter trainable, even a fixed table of positions. Do the same
+    # under ZeRO-3. Such a table may then change, so `always_save_every_weight` keeps transformers from omitting it.
     quantised = four_bit.stored_weights(model)
     for parameter in model.parameters():
         parameter.requires_grad |= (
@@ -123,13 +126,13 @@ def load(
     return model, new_layers
 
 
-@contextmanager
 def _stepwise(
     source: ModelSource, quantiser: Quantiser | None, dtype: Any, fp32_names: Collection[str]
-) -> Iterator[None]:
-    """Quantise each weight as it loads, and shard it under ZeRO-3, before the next weight is read.
+) -> AbstractContextManager[None]:
+    """Return a context in which `from_pretrained` quantises and shards each weight before it reads the next weight.
 
-    `fp32_names` are the parameters whose unrounded values must be kept.
+    Weights are quantised only if there is a `quantiser`, and sharded only under ZeRO-3. For the parameters in
+    `fp32_names`, the values from before the cast to `dtype` are kept too.
     """
     # The dtype may be a string, because saving a config converts it.
     stored = str(source.config.dtype or source.config.get_text_config().dtype or "float32")
@@ -150,12 +153,14 @@ def _stepwise(
             if shard:
                 shard([parameter])
 
-    with one_weight_at_a_time(prepare, receive):
-        yield
+    return one_weight_at_a_time(prepare, receive)
 
 
 def _require_attention(name: str | None) -> None:
-    """Refuse a flash attention version that is not installed, which transformers would download from the hub."""
+    """Refuse an --attn_implementation that names a flash attention version which is not installed.
+
+    Otherwise transformers would download that kernel from the hub.
+    """
     flash = re.fullmatch(r"flash_attention_([234])", name or "")
     if flash and not getattr(transformers.utils, f"is_flash_attn_{flash[1]}_available")():
         raise UserError(
@@ -165,9 +170,10 @@ def _require_attention(name: str | None) -> None:
 
 
 def _draw_missing_layers(model: Any, missing: Collection[str], seed: int) -> list[str]:
-    """Initialise the linear layers whose weights are missing, and return their paths.
+    """Initialise from `seed` the linear layers whose weights the model's files lack, and return those layers' paths.
 
-    transformers initialises them too, but its values differ under ZeRO-3, between pipeline stages and by precision.
+    transformers' initial values are overwritten, because they depend on ZeRO-3, on the pipeline stage and on the
+    precision.
     """
     loaded = {parameter for name, parameter in model.named_parameters(remove_duplicate=False) if name not in missing}
     linear = {path: layer for path, layer in model.named_modules() if isinstance(layer, nn.Linear)}

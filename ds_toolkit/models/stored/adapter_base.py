@@ -1,7 +1,8 @@
 """Record which base weights an adapter was trained on, and refuse to load the adapter on other weights.
 
-The record is the `revision` in adapter_config.json. For a base on the hub it is a commit, and peft loads the base at
-that commit too. For a base in a folder it is a checksum of the weights, which peft keeps but ignores.
+The weights are identified by the `revision` field of adapter_config.json. For a base model on the hub, the field is a
+commit, and peft also loads the base at that commit. For a base model in a local folder, the field is a checksum of the
+weights, which peft keeps but ignores.
 """
 
 import os
@@ -19,17 +20,20 @@ _CHECKSUM = "weights-xxh3-"
 
 
 def base_revision(base: str, commit: str | None) -> str | None:
-    """Return the revision that an adapter records: a base folder's checksum, or the commit of a base on the hub."""
+    """Return the `revision` for an adapter's config: a checksum if `base` is a local folder, otherwise `commit`."""
     return f"{_CHECKSUM}{folder_checksum(Path(base))}" if os.path.isdir(base) else commit
 
 
 def hub_revision(recorded: str | None) -> str | None:
-    """Return the recorded revision to request from the hub, or None if the record is a folder's checksum."""
+    """Return the `revision` from an adapter's config if it names a hub revision, and None if it is a local checksum."""
     return None if recorded is None or recorded.startswith(_CHECKSUM) else recorded
 
 
 def require_same_base(adapter: str, base: str, recorded: str | None) -> None:
-    """Refuse a base folder whose weights do not match the checksum that the adapter recorded, if it recorded one."""
+    """Refuse to load an adapter on a local base model whose weights have changed since the adapter was trained.
+
+    `recorded` is the `revision` in the adapter's config. Nothing is checked unless it is a checksum.
+    """
     if recorded and recorded.startswith(_CHECKSUM) and base_revision(base, recorded) != recorded:
         raise UserError(
             f"{adapter} was trained on other weights than its base {base} holds now. Restore those, or name a copy of "
@@ -39,7 +43,10 @@ def require_same_base(adapter: str, base: str, recorded: str | None) -> None:
 
 
 def record_loaded_base(adapter_config: Any, base: str) -> None:
-    """Check an adapter's recorded revision, or fill it in, when the user has loaded the base model from `base`."""
+    """Set an adapter config's `revision` to identify the base model at `base`, which the user has loaded in Python.
+
+    If the config already has a `revision`, it is kept. If that value is a checksum, the base model must match it.
+    """
     require_same_base("The adapter", base, adapter_config.revision)
     if adapter_config.revision is None and os.path.isdir(base):
         adapter_config.revision = base_revision(base, None)

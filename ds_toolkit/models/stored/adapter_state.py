@@ -1,4 +1,4 @@
-"""Find the tensors that belong to an adapter: the trained tensors, and frozen tensors from a loaded adapter."""
+"""Find the tensors to save with an adapter: the trained tensors, and frozen tensors from a loaded adapter."""
 
 from itertools import filterfalse
 from typing import Any, cast
@@ -18,7 +18,10 @@ _INHERITED = "inherited_weights"
 
 
 def adapter_tensors(model: nn.Module) -> set[Tensor]:
-    """Return the trained parameters, the buffers of fully trained layers, and the running statistics of norm layers."""
+    """Return the tensors that can change while an adapter trains.
+
+    These are the trained parameters, the buffers of fully trained layers, and the running statistics of norm layers.
+    """
     tensors: set[Tensor] = {parameter for parameter in model.parameters() if parameter.requires_grad}
     for module in model.modules():
         if isinstance(module, ModulesToSaveWrapper):
@@ -39,8 +42,8 @@ def brings_head(adapter: str, label_layer: str) -> bool:
 def read_adapter(model: Any, name: str) -> dict[str, Tensor]:
     """Return the tensors in an adapter's file, keyed by their names in the model.
 
-    Refuse an adapter that lacks a trained tensor. peft would silently keep new, untrained matrices wherever the names
-    differ.
+    Refuse the adapter if its file lacks a tensor that the model trains. Otherwise peft would silently leave that tensor
+    at its new, untrained values.
     """
     stored = as_peft_loads(model, load_peft_weights(name, device="cpu"), model.active_adapter)
     state = model.state_dict(keep_vars=True)
@@ -57,10 +60,10 @@ def read_adapter(model: Any, name: str) -> dict[str, Tensor]:
 
 
 def inherit(model: nn.Module, stored: dict[str, Tensor]) -> None:
-    """Remember a loaded adapter's tensors that stay frozen in this run, such as embeddings, to save them again.
+    """Remember the tensors from an adapter's file that this run does not train, so that they can be saved again.
 
-    The values from the adapter's file are kept, because the model may hold only half-precision copies. Only rank 0
-    saves, so only rank 0 keeps them.
+    Embeddings are an example. The file's values are copied, because the model may have only half-precision versions.
+    Only rank 0 keeps the copies, because only rank 0 saves.
     """
     if not dist.is_initialized() or dist.get_rank() == 0:
         state, trained = model.state_dict(keep_vars=True), adapter_tensors(model)

@@ -13,7 +13,11 @@ _KIND = "CrossEncoder"
 
 
 def take_settings(name: str, revision: str | None, config: Any, tokenizer: Any) -> None:
-    """Copy a stored cross-encoder's settings into its config and its tokenizer, which are saved with every output."""
+    """If the model `name` is a `CrossEncoder`, copy its activation to `config` and its default prompt to `tokenizer`.
+
+    The two settings then survive training, because the config and the tokenizer are saved with every checkpoint and
+    export.
+    """
     stored = read_model_json(name, sentence.MODEL_SETTINGS, revision) or {}
     if stored.get("model_type") != _KIND:
         return
@@ -30,7 +34,10 @@ def set_activation(config: Any, activation: str) -> None:
 
 
 def describe(folder: Path, config: Any, tokenizer: Any) -> None:
-    """Write the files that make a classifier's prefix the default prompt of `CrossEncoder`, if it has a prefix."""
+    """Write the files that make sentence-transformers' `CrossEncoder` put --source_prefix before each input.
+
+    If the classifier was trained without a prefix, nothing is written.
+    """
     if prefix := StoredInputs.of(tokenizer, config, Head.CLASSIFIER).source_prefix:
         files = {
             sentence.MODULES: [sentence.ENCODER_MODULE],

@@ -67,16 +67,20 @@ def read_model_json(name: str, file: str, revision: str | None = None) -> Any:
 
 
 def fetch_optional_files(name: str, files: Iterable[str], revision: str | None) -> None:
-    """Download those of these files that the hub model has, and raise an error if the hub fails.
+    """Download each of `files` that a hub model has, and raise an error if the hub fails to answer.
 
-    transformers would silently go on without the files after such a failure.
+    Call this before transformers loads the files, because transformers treats a hub failure as a missing file and
+    silently goes on.
     """
     for file in files:
         find_file(name, file, revision)
 
 
 def commit_of(name: str, revision: str | None = None) -> str | None:
-    """Return the commit of a hub model's or adapter's revision, by default the newest. Return None for a folder."""
+    """Return the commit hash of a model or adapter on the hub, at `revision` or else at its newest revision.
+
+    Return None for a local folder.
+    """
     if os.path.exists(name):
         return None
     found = find_file(name, "config.json", revision) or find_file(name, "adapter_config.json", revision)

@@ -52,7 +52,10 @@ def _file_checksum(path: Path) -> str:
 
 
 def _entry_for(path: Path) -> Path | None:
-    """Return the cache entry for the file in its current state, or None if it is too small or too new to cache."""
+    """Return the path of the cache file for this file's checksum, or None if the file is too small or too new to cache.
+
+    The cache file's name depends on the file's size and timestamps, so a changed file gets a new name.
+    """
     status = path.stat()
     if status.st_size < _SMALLEST_CACHED_BYTES or abs(time.time() - status.st_ctime) < _SETTLING_SECONDS:
         return None

@@ -1,6 +1,7 @@
-"""Store the input flags that a classifier or an embedding model was trained with, for later commands to reuse.
+"""Store the input flags that a classifier or an embedding model was trained with, such as --text_columns.
 
-The flags are stored in the tokenizer's config, which is saved with the model in checkpoints, exports and on the hub.
+Later commands reuse these flags. They are stored in the tokenizer's config, because that is saved with the model in
+checkpoints, in exports and on the hub.
 """
 
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ KEY = "ds_toolkit_inputs"
 
 @dataclass(frozen=True)
 class StoredInputs:
-    """The stored input flags. Each field holds the value of the flag with its name."""
+    """The input flags that a classifier or an embedding model was trained with. Each field is named after its flag."""
 
     text_columns: list[str] | None = None
     target_column: str | None = None
@@ -27,7 +28,10 @@ class StoredInputs:
 
     @classmethod
     def of(cls, tokenizer: Any, config: Any, head: Head) -> "StoredInputs":
-        """Read the stored flags. An entry that was written for a different head is ignored."""
+        """Read the input flags that the model was trained with from its tokenizer's config.
+
+        All fields are None if the flags were stored for a different kind of output head than `head`.
+        """
         stored = getattr(tokenizer, "init_kwargs", {}).get(KEY)
         if stored is None or is_reward_model(config):
             return cls()

@@ -1,7 +1,8 @@
-"""Add sentence-transformers' pooling and later layers to an encoder, and read and write that library's files.
+"""Add sentence-transformers' pooling layer, and any layers after it, to an encoder.
 
-The layers are sentence-transformers' own classes. They are attached to the transformers model as one more submodule, so
-that engines and checkpoints treat their weights like any other.
+This module also reads and writes that library's files. The layers are sentence-transformers' own classes. They are
+attached to the transformers model as one more submodule, so that engines and checkpoints treat their weights like the
+model's other weights.
 """
 
 import json
@@ -43,7 +44,7 @@ def write_settings(folder: Path, files: Mapping[str, Any]) -> None:
 
 @dataclass(frozen=True)
 class SentenceRecipe:
-    """The settings of a sentence head, which are known before any weights load."""
+    """The settings of a sentence-transformers model, such as its pooling and its prompts, without any weights."""
 
     # The entries of modules.json after the encoder. A plain encoder has none, and gets a pooling layer of the mode
     # `pooling`.
@@ -86,13 +87,13 @@ class SentenceRecipe:
         )
 
     def give_prompts_to(self, model: Any) -> None:
-        """Make a loaded `SentenceTransformer` use this recipe's prompts."""
+        """Copy the prompts and the default prompt's name from these settings to a loaded `SentenceTransformer`."""
         model.prompts = dict(self.model_settings["prompts"])
         model.default_prompt_name = self.model_settings["default_prompt_name"]
 
     @cached_property
     def prompts(self) -> dict[str, str]:
-        """The prompts for queries, for documents and for any other text.
+        """The texts to put before an input, under the keys "query", "document" and "default".
 
         If the model has neither a query prompt nor a document prompt, its default prompt is used for both.
         """
@@ -103,9 +104,10 @@ class SentenceRecipe:
         return {"query": query, "document": document, "default": default}
 
     def with_prompts(self, prefix: str | None) -> "SentenceRecipe":
-        """Return the recipe with its prompts stored where `encode`, `encode_query` and `encode_document` look for them.
+        """Return a copy of these settings in which `SentenceTransformer` will find the prompts that training uses.
 
-        A `prefix` replaces all three prompts.
+        The prompts are stored under the names that `encode`, `encode_query` and `encode_document` look up. If `prefix`
+        is given, it becomes the prompt of all three methods.
         """
         stored, changes = self.model_settings.get("prompts") or {}, dict[str, Any]()
         if prefix is None:
@@ -121,7 +123,10 @@ class SentenceRecipe:
 
     @property
     def message_format(self) -> str | None:
-        """The format, "flat" or "structured", in which a text is given to the chat template. None if none is used."""
+        """How sentence-transformers passes a text to the chat template: "flat" or "structured".
+
+        None if the model uses no chat template.
+        """
         message = (self.encoder_settings.get("modality_config") or {}).get("message")
         return str(message.get("format", "flat")) if message else None
 
@@ -146,7 +151,7 @@ def classes_in(name: str, revision: str | None = None) -> tuple[str, ...]:
 
 
 class SentenceHead(nn.Module):
-    """The pooling and later layers of a sentence-transformers model."""
+    """The layers of a sentence-transformers model that follow the encoder: pooling, normalisation and so on."""
 
     def __init__(self, recipe: SentenceRecipe, layers: Sequence[Any]) -> None:
         super().__init__()
@@ -162,7 +167,10 @@ class SentenceHead(nn.Module):
 
     @classmethod
     def load(cls, recipe: SentenceRecipe, config: Any, name: str | None) -> "SentenceHead":
-        """Build the head, and load the weights that the model `name` stores for it. Other weights start at random."""
+        """Build the layers that follow the encoder, and load their weights from the folder or hub model `name`.
+
+        Weights that `name` does not have are initialised at random.
+        """
         require_extra("sentence_transformers", "embedding")
         from sentence_transformers.sentence_transformer.modules import Pooling
         from sentence_transformers.util import import_from_string
@@ -180,11 +188,13 @@ class SentenceHead(nn.Module):
         return head
 
     def forward(self, states: list[Tensor], masks: list[Tensor], order: Tensor, pairs: Tensor) -> dict[str, Tensor]:
-        """Pool the encoder's `states` into one embedding per text. `masks` mark the tokens to pool.
+        """Pool the encoder's hidden `states` into one embedding per text. `masks` mark the tokens to pool.
 
         `states` and `masks` have one entry for each separately padded group of texts. The embeddings of all groups are
-        concatenated and reordered by `order`, which gives (texts, width). `pairs`, of shape (2, rows), holds the
-        indices of each row's first and second text in that result.
+        concatenated and reordered by `order`, and returned as "embeddings", of shape (texts, width).
+
+        If the head has a classifier of text pairs, the result also has its "logits". `pairs`, of shape (2, rows), gives
+        the indices in "embeddings" of each row's first and second text.
         """
         pooled = [
             self.layers({"token_embeddings": column, "attention_mask": mask})["sentence_embedding"]
@@ -198,7 +208,7 @@ class SentenceHead(nn.Module):
         return {"embeddings": embeddings, "logits": self.classifier(features)}
 
     def describe(self, folder: Path) -> None:
-        """Write the head's config files. `head_files` says where its weights go."""
+        """Write the config files from which sentence-transformers rebuilds this head, but not its weights."""
         modules = [ENCODER_MODULE]
         layer: Any
         for index, layer in enumerate(self.layers, 1):
@@ -230,7 +240,10 @@ def is_in_head(name: str) -> bool:
 
 
 def head_files(folder: Path, weights: Mapping[str, Tensor]) -> dict[Path, dict[str, Tensor]]:
-    """Group the head's weights by the file that each belongs in, under the names that they have in that file."""
+    """Sort the weights of the layers that follow the encoder into the files where sentence-transformers expects them.
+
+    The result maps each file's path to its tensors, which are keyed by their names in that file.
+    """
     files: dict[Path, dict[str, Tensor]] = {}
     for name, tensor in weights.items():
         owner, _, rest = name.partition(f"{HEAD}.")[2].partition(".")

@@ -1,9 +1,10 @@
-"""Pack rows into one sequence that holds shared prefixes once, and register an attention function for such packs.
+"""Concatenate rows into one sequence (a pack), and register an attention function that keeps the rows apart.
 
-If position ids restart with each row, transformers masks a packed sequence correctly. But SDPA's time and mask then
-grow with the square of the whole pack, and rows cannot share a prefix. The attention function that is registered here
-passes each row's token indices to `packed_attention`. For a call that this operator does not support, it falls back to
-transformers' SDPA function, one row at a time.
+A prefix that several rows share is stored in the pack only once. transformers can mask a pack by itself if the position
+ids restart with each row. But then SDPA's time and mask grow with the square of the pack's length, and rows cannot
+share a prefix. So the attention function of this module passes each row's token indices to the operator
+`packed_attention`. For a call that the operator does not support, it uses transformers' SDPA function on one row at a
+time.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,7 +32,7 @@ from ds_toolkit.compat.transformers.attention import (
 )
 from ds_toolkit.ops import lookups
 from ds_toolkit.ops.attention import paired_packing
-from ds_toolkit.ops.attention.paired_packing import OtherMaskError, PairedMasks, PairedPack, PairedRows
+from ds_toolkit.ops.attention.paired_packing import PairedMasks, PairedPack, PairedRows, UnpackableError
 from ds_toolkit.ops.attention.ulysses import SequenceShard
 from ds_toolkit.ops.attention.varlen import Capability, capability_of, kernel_disabled_reason, packed_attention
 from ds_toolkit.ops.loss.head_loss import product_dtype
@@ -39,10 +40,15 @@ from ds_toolkit.ops.loss.head_loss import product_dtype
 _IMPLEMENTATION = "sdpa_by_row"
 # The options of an attention call that `packed_attention` does not support.
 _UNSUPPORTED_OPTIONS = ("softcap", "s_aux", "output_attentions")
+# Such a model is not packed, because a bias for every pair of tokens in the pack costs more than padding would.
+_PAIRWISE_BIAS = "the model's attention has a bias for each pair of tokens"
 
 
 class Pack(NamedTuple):
-    """The layout of the rows in a packed sequence. A row that adds no token to the sequence is left out."""
+    """Where each row's tokens lie in a packed sequence.
+
+    A row is left out if all its tokens are a prefix that it shares with the previous row.
+    """
 
     # For each row: the number of tokens that it adds, and its full length including any shared prefix.
     own_lengths: list[int]
@@ -55,15 +61,12 @@ class Pack(NamedTuple):
 _masks: ContextVar[Callable[[dict[str, Any]], Any] | None] = ContextVar("masks", default=None)
 
 
-class _PairwiseBiasError(Exception):
-    """The model built an attention bias for every pair of tokens in the pack, which costs more than padding would."""
-
-
 @dataclass(frozen=True)
 class RowBounds:
-    """The row boundaries of a pack.
+    """Where each row starts and ends in a packed sequence.
 
-    It is passed to the layers as their attention mask, so recomputed layers get it too.
+    This object is passed to the layers in place of their attention mask, so that a layer also gets it when activation
+    checkpointing runs the layer again.
     """
 
     on_host: Tensor
@@ -84,7 +87,11 @@ class RowBounds:
 
 
 def enable_packing(model: Any) -> str | None:
-    """Prepare the model for packed rows, or return why it cannot take them. Unpacked calls behave as before."""
+    """Switch the model to an attention function that supports packed rows.
+
+    Return None on success, and otherwise the reason why the model cannot take packed rows. Forward passes on rows that
+    are not packed give the same results as before the switch.
+    """
     implementation = attention_implementation(model)
     # Flash and flex attention find the rows from the positions by themselves.
     finds_rows = ("flash" in implementation or "flex" in implementation) and not model.config.is_encoder_decoder
@@ -100,7 +107,10 @@ def enable_packing(model: Any) -> str | None:
 
 
 def sharing_disabled_reason(model: Any) -> str | None:
-    """Return why a model that takes packed rows cannot share prefixes between them, or None if it can."""
+    """Return why this model cannot compute a prefix just once for several packed rows, or None if it can.
+
+    Call this only for a model on which `enable_packing` has succeeded.
+    """
     return None if _takes_bounds(model) else f"{attention_implementation(model)} finds the rows by itself"
 
 
@@ -114,9 +124,12 @@ def _takes_bounds(model: Any) -> bool:
 
 
 def lay_out(rows: list[list[int]], shared: list[int]) -> tuple[dict[str, Tensor], Pack, NDArray[np.int64]]:
-    """Pack rows into one sequence. Row i omits its first `shared[i]` tokens, which it shares with the previous row.
+    """Concatenate rows of token ids into one sequence.
 
-    Return the model's inputs, the pack, and the index in the pack of every token of every row.
+    Row i omits its first `shared[i]` tokens, which it shares with the previous row.
+
+    Return three values: the model's inputs, a `Pack` that describes the rows, and an array of indices. The array gives,
+    row after row, the index in the sequence of each of the row's tokens, including the omitted tokens.
     """
     own = [row[count:] for row, count in zip(rows, shared, strict=True)]
     paths, starts = [np.arange(0)], accumulate(map(len, own), initial=0)
@@ -137,10 +150,10 @@ def lay_out(rows: list[list[int]], shared: list[int]) -> tuple[dict[str, Tensor]
 def rows_of(
     model: Any, pack: Pack | PairedPack | None, fallback_reasons: set[str], shard: SequenceShard | None = None
 ) -> Iterator[None]:
-    """Give the pack's row boundaries to the model's forward passes inside the `with` block.
+    """Tell the model's attention where the rows of `pack` start and end, for forward passes inside the `with` block.
 
-    If a pass cannot use `packed_attention`, the reason is added to `fallback_reasons`. With a `shard`, the model's
-    input is that shard's part of the pack.
+    If a pass cannot use the fast operator `packed_attention`, the reason is added to `fallback_reasons`. Under sequence
+    parallelism, `shard` says which part of the pack this rank's model gets as its input.
     """
     if pack is None or not _takes_bounds(model):
         if pack is not None:
@@ -162,11 +175,12 @@ def rows_of(
 
 
 def packing_failure_reason(error: Exception) -> str | None:
-    """Return why the model cannot take packed rows, if this error from a packed forward pass shows that. Else None."""
-    if isinstance(error, _PairwiseBiasError):
-        return "the model's attention has a bias for each pair of tokens"
-    if isinstance(error, OtherMaskError):
-        return "the model's masks are neither full nor causal"
+    """Explain an error from a forward pass on packed rows.
+
+    If the error shows that the model does not support packing, return the reason. For any other error, return None.
+    """
+    if isinstance(error, UnpackableError):
+        return str(error)
     # The model's code computed with its attention mask, and got our row boundaries instead of a tensor.
     if isinstance(error, TypeError | AttributeError) and any(
         kind.__name__ in str(error) for kind in (RowBounds, PairedRows)
@@ -210,12 +224,12 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if isinstance(attention_mask, PairedRows):
         if (bias := options.get("position_bias")) is not None and bias.shape[-2:][0] > attention_mask.longest_query:
-            raise _PairwiseBiasError
+            raise UnpackableError(_PAIRWISE_BIAS)
         return paired_packing.attend_by_band(module, (query, key, value), attention_mask, options), None
     if not isinstance(attention_mask, RowBounds):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     if options.get("position_bias") is not None:
-        raise _PairwiseBiasError
+        raise UnpackableError(_PAIRWISE_BIAS)
     rows, dtype = attention_mask, product_dtype(query)
     states = [tensor.to(dtype) for tensor in (query, key, value)]
     if rows.shard:

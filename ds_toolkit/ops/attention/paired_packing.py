@@ -1,8 +1,8 @@
 """Pack rows for an encoder-decoder: the sources form one sequence, and the targets form another.
 
-No variable-length kernel supports T5's position bias, so attention runs on "bands" of rows. On a CPU, a band is one
-row. On a GPU, that many kernel launches would be slow, so a band is consecutive rows of similar length, padded. No
-other layer sees padding.
+No variable-length kernel supports T5's position bias, so attention is called separately for each "band" of rows. On a
+CPU, a band is one row. On a GPU, a kernel launch for each row would be slow, so a band is several consecutive rows of
+similar length, padded to the same length. Only attention sees that padding.
 """
 
 import inspect
@@ -24,12 +24,12 @@ from ds_toolkit.compat.torch.private import forward_pre_hooks
 BAND_FILL = {"cpu": 1.0, "cuda": 0.8}
 
 
-class OtherMaskError(Exception):
-    """The model asked for a mask that is neither full nor causal."""
+class UnpackableError(Exception):
+    """The model cannot run on packed rows. The message gives the reason."""
 
 
 class PairedPack(NamedTuple):
-    """The lengths of a pack's sources and targets."""
+    """The length of each row's source and target, in a packed micro-batch for an encoder-decoder."""
 
     sources: list[int]
     targets: list[int]
@@ -42,9 +42,7 @@ def _to_device(values: Any, device: torch.device) -> Tensor:
 
 
 class _Band(NamedTuple):
-    """Consecutive rows of the encoder or the decoder: their total token count, and how to pad them if there are
-    several.
-    """
+    """Consecutive packed rows that go through one attention call. Several rows are padded to the same length."""
 
     tokens: int
     # `taken` and `is_real` are (row, position): the index of the token to take, and whether it is not padding. `real`
@@ -62,7 +60,7 @@ class _Band(NamedTuple):
         return cls(sum(lengths), *(_to_device(array, device) for array in arrays))
 
     def padded(self, states: Tensor) -> Tensor:
-        """Convert (1, head, token, width) to (row, head, position, width)."""
+        """Convert packed states (1, head, token, width) to padded states (row, head, position, width)."""
         return states if self.taken is None else states[0][:, self.taken.to(states.device)].transpose(0, 1)
 
     def unpadded(self, output: Tensor) -> Tensor:
@@ -71,9 +69,10 @@ class _Band(NamedTuple):
 
 @dataclass(frozen=True)
 class PairedRows:
-    """The rows of a pack for one kind of attention: encoder, decoder or cross. It is passed to layers as their mask.
+    """The boundaries of packed rows for an encoder's attention, a decoder's self-attention, or cross-attention.
 
-    The rows are divided into bands, which are runs of consecutive rows that go through one attention call.
+    This object is passed to the layers in place of their attention mask. It divides the rows into bands: runs of
+    consecutive rows that go through one attention call.
     """
 
     queries: list[_Band]
@@ -83,7 +82,10 @@ class PairedRows:
 
 
 class PairedMasks:
-    """Builds the `PairedRows` that replace the attention masks of one forward pass."""
+    """Replaces transformers' mask function for one forward pass of an encoder-decoder on packed rows.
+
+    Each call returns the rows' boundaries, as `PairedRows`, instead of a mask.
+    """
 
     def __init__(self, pack: PairedPack) -> None:
         self.pack, self.is_decoding = pack, False
@@ -101,7 +103,7 @@ class PairedMasks:
     def __call__(self, request: dict[str, Any]) -> PairedRows:
         is_causal = request["mask_function"] is causal_mask_function
         if not (is_causal or request["mask_function"] is bidirectional_mask_function):
-            raise OtherMaskError
+            raise UnpackableError("the model's masks are neither full nor causal")
         # A full mask after the causal one is for cross-attention. Sizes cannot tell it from the encoder's mask, because
         # the sources and the targets may have the same number of tokens.
         self.is_decoding |= is_causal
@@ -150,7 +152,10 @@ def _give_bias(module: Any, arguments: tuple[Any, ...], options: dict[str, Any])
 
 @contextmanager
 def restarting_positions(model: Any, pack: PairedPack) -> Iterator[None]:
-    """Restart the positions at each row, in a model that has a table of position embeddings, as BART does."""
+    """Make an encoder-decoder's position ids restart at 0 with each packed row, inside the `with` block.
+
+    This affects only a model that has a table of position embeddings, as BART does.
+    """
 
     def give(lengths: list[int], table: nn.Embedding, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         positions = np.concatenate([*map(np.arange, lengths)])

@@ -1,7 +1,8 @@
-"""Sequence parallelism with DeepSpeed's Ulysses: each rank of a group takes a part of one pack's tokens.
+"""Sequence parallelism with DeepSpeed's Ulysses: each rank of a group computes a part of a packed sequence's tokens.
 
-Only attention mixes tokens. An all-to-all before it gives each rank all tokens for some of the heads, and an all-to-all
-after it undoes that. So attention sees the same rows and shared prefixes as in a single process.
+Only attention needs the other ranks' tokens. An all-to-all before attention gives each rank all tokens for some of the
+heads, and a second all-to-all afterwards restores the split by tokens. So attention sees the same rows and shared
+prefixes as in a single process.
 """
 
 from collections.abc import Callable
@@ -21,9 +22,10 @@ ELSEWHERE = -1
 
 
 def sequence_sizes(config: Any) -> list[int]:
-    """Return the group sizes that suit a model.
+    """Return the values of --sequence_parallel that this model's attention heads allow.
 
-    The size must divide the number of query heads, and each rank must be able to hold the key heads of its query heads.
+    A value must divide the number of query heads. It must also divide the number of key heads or be a multiple of that
+    number, so that each rank gets the key heads that its query heads need.
     """
     config = config.get_text_config()
     heads = getattr(config, "num_attention_heads", None) or 0
@@ -49,7 +51,10 @@ def splitting_error(reason: str) -> UserError:
 
 @dataclass(frozen=True)
 class SequenceShard:
-    """One rank's place in a sequence-parallel group. `group` is None when the planner only traces a pass."""
+    """A rank's index in its sequence-parallel group, with the group's size and process group.
+
+    `group` is None when the planner traces a forward pass without other ranks.
+    """
 
     size: int
     index: int = 0
@@ -60,7 +65,10 @@ class SequenceShard:
         return tokens.chunk(self.size, dim=1)[self.index].clone()
 
     def own_places(self, places: NDArray[np.int64], length: int) -> NDArray[np.int64]:
-        """Convert indices in the pack to indices in this rank's part, which has `length` tokens, or to `ELSEWHERE`."""
+        """Convert token indices in the whole packed sequence to indices in this rank's part, which has `length` tokens.
+
+        A token that is on another rank gets the index `ELSEWHERE`.
+        """
         return np.where(places // length == self.index, places % length, ELSEWHERE)
 
     # This method is not compiled, because the all-to-all would lose its backward pass in a compiled graph.
@@ -82,21 +90,25 @@ class SequenceShard:
         return cast(Tensor, exchanging(*(tensor.transpose(1, 2) for tensor in (query, key, value)), batch_dim_idx=0))
 
     def total(self, values: Tensor) -> Tensor:
-        """All-reduce `values` over the group. Every rank must then compute the same loss from the sum."""
+        """Sum `values` over the sequence-parallel group, differentiably.
+
+        The gradient is correct only if every rank of the group computes the same loss from the sum.
+        """
         return cast(Tensor, _Total.apply(values, self))  # type: ignore[no-untyped-call]
 
     def joined(self, states: Tensor) -> Tensor:
-        """All-gather the hidden states of the whole pack as (1, token, width), without a gradient."""
+        """All-gather the ranks' hidden states into one tensor of shape (1, token, width), without a gradient."""
         whole = states.new_empty(self.size * states.shape[1], states.shape[2])
         dist.all_gather_into_tensor(whole, states[0].contiguous(), self.group)
         return whole[None]
 
 
 class _Total(torch.autograd.Function):
-    """A differentiable all-reduce.
+    """A differentiable all-reduce (sum) over a sequence-parallel group.
 
-    All ranks of the group compute the same loss, so the backward pass multiplies the gradient by the group's size. The
-    engine's average over ranks divides by that size again.
+    All ranks of the group compute the same loss from the sum, so the backward pass needs no communication: it
+    multiplies the gradient by the group's size. That factor cancels when DDP or ZeRO averages the gradients over the
+    ranks.
     """
 
     @staticmethod

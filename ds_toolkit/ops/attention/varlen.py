@@ -86,12 +86,13 @@ def packed_attention_backward(
     window: int,
     scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    tree = Tree(bounds, device_bounds, paths, window, scale)
-    return attend_backward(gradient, query, key, value, output, log_sums, tree)
+    return attend_backward(
+        gradient, query, key, value, output, log_sums, Tree(bounds, device_bounds, paths, window, scale)
+    )
 
 
 class Tree(NamedTuple):
-    """The operator's arguments that say which keys a query sees."""
+    """The arguments of `packed_attention` that say which keys each query attends to, and the softmax's scale."""
 
     bounds: Tensor
     device_bounds: Tensor
@@ -101,10 +102,10 @@ class Tree(NamedTuple):
 
 
 class _FlashCall(NamedTuple):
-    """One flash attention call on some rows. If a row has more keys than queries, the queries are its last tokens.
+    """One call of the GPU's variable-length flash attention kernel, on consecutive rows of a packed sequence.
 
-    This calls the kernel behind torch's `varlen_attn` directly, because that function's arguments differ between torch
-    2.11 and 2.13.
+    If a row has more keys than queries, the queries are the row's last tokens. The kernel is called directly, because
+    the arguments of torch's wrapper `varlen_attn` differ between torch 2.11 and 2.13.
     """
 
     queries: slice
@@ -187,9 +188,9 @@ def _calls(tree: Tree, like: Tensor) -> Iterator[_FlashCall | _CpuCall]:
 
 
 def _is_whole(call: _FlashCall | _CpuCall) -> bool:
-    """Whether this one flash attention call covers the whole pack, so that its results need no copy.
+    """Whether `call` is a flash attention call that covers the whole packed sequence.
 
-    That is the case when the rows share no prefix.
+    That is the case when no rows share a prefix. The call's results can then be returned without a copy.
     """
     return isinstance(call, _FlashCall) and isinstance(call.keys, slice)
 
@@ -261,14 +262,14 @@ packed_attention.register_autograd(_backward, setup_context=_save)
 
 @register_flop_formula(torch.ops.ds_toolkit.packed_attention)
 def _forward_flops(query: torch.Size, _key: Any, _value: Any, bounds: torch.Size, *_: Any, **__: Any) -> int:
-    """Count two matrix products over the causal half of each row's attention matrix.
+    """Return the FLOPs of `packed_attention`: two matrix products over the causal half of each row's attention matrix.
 
-    A FLOP formula sees only shapes, so all rows are assumed to have the same length.
+    All rows are assumed to have the same length, because torch gives a FLOP formula only the tensors' shapes.
     """
     return 2 * query.numel() * query[0] // (bounds[1] - 1)
 
 
 @register_flop_formula(torch.ops.ds_toolkit.packed_attention_backward)
 def _backward_flops(_gradient: Any, query: torch.Size, *shapes: Any, **_: Any) -> int:
-    """Count five matrix products, where the forward pass has two."""
+    """Return the FLOPs of `packed_attention`'s backward pass, which has five matrix products instead of two."""
     return 5 * query.numel() * query[0] // int(shapes[4][1] - 1)

@@ -25,7 +25,11 @@ class TeacherHead:
 
     @classmethod
     def of(cls, weight: Tensor, bias: Tensor | None, logit_transform: list[LogitOperation]) -> "TeacherHead":
-        """Capture a head during its forward pass. The tensors keep their data after ZeRO-3 releases the parameters."""
+        """Capture the weight and bias of a teacher's output head.
+
+        Call this during the head's forward pass, while ZeRO-3 has the parameters gathered. The captured tensors keep
+        their data after ZeRO-3 releases the parameters.
+        """
         dtype = product_dtype(weight)
         return cls(weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype), logit_transform)
 
@@ -35,7 +39,7 @@ class TeacherHead:
 
 @dataclass(frozen=True, kw_only=True)
 class Divergence(Supervision):
-    """Supervision whose target at each position is the teacher's distribution."""
+    """The distillation loss: the divergence between the student's and the teacher's distribution at each position."""
 
     # The input of the teacher's head at the supervised positions. In a pipeline, only the last stage has `states` and
     # `head`.
@@ -52,10 +56,12 @@ class Divergence(Supervision):
         return self._weighted(self._compare(logits, chunk)[0], chunk)
 
     def losses_and_gradient(self, logits: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
-        """Return a chunk's losses, and their gradient with respect to its logits.
+        """Return the loss at each position of a chunk, and its gradient with respect to the student's logits.
 
-        For the forward KL, the gradient is s - t. For KL(s || q) it is s * (log(s / q) - KL). The terms that come from
-        m's dependence on s cancel.
+        Let s be the student's distribution, and t the teacher's. At beta 0 the loss is KL(t || s), whose gradient is s
+        - t. Otherwise the gradient is proportional to s * (log(s / q) - KL(s || q)), where q is t at beta 1, and else
+        the mixture of s and t. The mixture can be treated as a constant, because the terms from its dependence on s
+        cancel.
         """
         losses, student, other = self._compare(logits, chunk)
         if self.beta == 0:
@@ -68,7 +74,11 @@ class Divergence(Supervision):
         return self._weighted(losses, chunk), pad(gradient, (0, spare)) if spare else gradient
 
     def _compare(self, logits: Tensor, chunk: slice) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the losses, log s, and the logarithm of the distribution that s is compared with (t or m)."""
+        """Compare the student with the teacher on one chunk of positions, and return three tensors.
+
+        The first is the loss at each position, and the second is the student's log-probabilities. The third is the
+        teacher's log-probabilities if `beta` is 0 or 1, and otherwise the log-probabilities of the two models' mixture.
+        """
         assert self.head is not None and self.states is not None
         self._scored_targets(logits, chunk)
         # Two models with the same tokenizer may pad their heads to different vocabulary sizes.

@@ -20,7 +20,11 @@ def fusion_disabled_reason(device: torch.device) -> str | None:
 def cross_entropy(
     logits: Tensor, targets: Tensor, weights: Tensor | None, smoothing: float, gradient: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Return each row's weighted loss and its most likely token. If `gradient` is given, write the gradient into it."""
+    """Compute the cross-entropy of each row of `logits` with a Triton kernel.
+
+    Return each row's loss, multiplied by its entry of `weights`, and each row's most likely token. If `gradient` is
+    given, the gradient with respect to the logits is written into it.
+    """
     losses, likeliest = logits.new_empty(len(logits), dtype=torch.float32), torch.empty_like(targets)
     weights = None if weights is None else weights.to(logits.device).contiguous()
     launch(logits.contiguous(), targets.contiguous(), weights, losses, likeliest, gradient, smoothing=smoothing)
@@ -37,5 +41,5 @@ def launch(logits: Tensor, *others: Any, smoothing: float) -> None:
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """Add the product of two half-precision matrices to an fp32 `total`, without a temporary of its size."""
+    """Add `left @ right`, a product of half-precision matrices, to the fp32 tensor `total` without a temporary copy."""
     torch.addmm(total, left, right, torch.float32, out=total)

@@ -1,8 +1,9 @@
-"""Cross-entropy that never holds the full logits: summed, or as each target token's log-probability.
+"""Compute a language model's summed cross-entropy, or each target's log-probability, without storing the full logits.
 
-The model's forward pass runs as usual, but for one call its output head computes the loss instead of the logits: on
-supervised positions only, one chunk at a time. The head is still called exactly once, which ZeRO-3 requires of every
-rank. The model returns the loss as its output, where DeepSpeed and DDP attach their backward hooks.
+The model's forward pass runs as usual, but its output head is patched to compute the loss instead of the logits. The
+head processes only the supervised positions, one chunk at a time. The head is still called exactly once, because ZeRO-3
+requires that of every rank. The model returns the loss as its output, because DeepSpeed and DDP attach their backward
+hooks to the output.
 """
 
 from collections.abc import Callable, Sequence
@@ -37,7 +38,10 @@ Operands = tuple[Tensor, Tensor, Tensor | None]
 
 @dataclass(frozen=True)
 class Supervision:
-    """The positions that reach the loss, and the tokens to predict there."""
+    """The positions of a micro-batch that have a loss, and their target tokens.
+
+    The methods compute the cross-entropy at those positions.
+    """
 
     # Indices into the flattened (row, position) axes, and the target token at each index.
     positions: Tensor
@@ -55,7 +59,7 @@ class Supervision:
         return lookups.index_select(states.flatten(0, -2), 0, self.positions.to(states.device))
 
     def gradient_bound(self) -> Tensor:
-        """Return an approximate upper bound on the entries of the logits' gradient."""
+        """Return an approximate upper bound on the absolute values in the logits' gradient."""
         if self.counts is None or not len(self.counts):
             return self.targets.new_ones((), dtype=torch.float32)
         largest = self.counts.abs().amax().float()
@@ -66,11 +70,14 @@ class Supervision:
         return self.losses(logits, slice(None)).sum()
 
     def _weighted(self, values: Tensor, part: slice) -> Tensor:
-        """Multiply a chunk's values, one for each position, by their counts."""
+        """Multiply the value at each position of the chunk `part` by that position's weight in `counts`."""
         return values if self.counts is None else values * self.counts[part].to(values.device)
 
     def _gradient_weights(self, part: slice) -> Tensor | None:
-        """Return the factor on the gradient at each position of a chunk."""
+        """Return the factor that multiplies the gradient at each position of the chunk `part`.
+
+        The factor is the position's weight in `counts`, times `gradient_scale`. Return None if neither is set.
+        """
         counts = None if self.counts is None else self.counts[part]
         if self.gradient_scale is None:
             return counts
@@ -81,7 +88,10 @@ class Supervision:
         return gradient if weights is None else gradient.mul_(weights[:, None].to(gradient.device))
 
     def _scored_targets(self, logits: Tensor, part: slice) -> Tensor:
-        """Return a chunk's targets, and count its correct predictions while its logits still exist."""
+        """Return the target tokens of the chunk `part`, and append the chunk's number of correct predictions to `hits`.
+
+        The predictions are counted here because the chunk's logits are freed afterwards.
+        """
         targets = self.targets[part].to(logits.device)
         if self.hits is not None:
             self.hits.append(self._weighted(logits.argmax(dim=1) == targets, part).sum())
@@ -107,7 +117,7 @@ class Supervision:
         return self._weighted(losses, part)
 
     def losses_and_gradient(self, logits: Tensor, part: slice) -> tuple[Tensor, Tensor]:
-        """Return a chunk's losses, and their gradient with respect to its logits.
+        """Return the loss at each position of a chunk, and its gradient with respect to the chunk's logits.
 
         The gradient is the softmax minus the target distribution. It is computed directly, because autograd would
         allocate three tensors of the logits' size.
@@ -129,7 +139,10 @@ class Supervision:
 def through_logits(
     engine: nn.Module, model: nn.Module, inputs: dict[str, Any], compute: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """Run the model, and return `compute(logits)` as its output. `engine` is the model, or the wrapper that runs it."""
+    """Run the model's forward pass with its output replaced by `compute(logits)`, and return that output.
+
+    `engine` is the module to call: the model itself, or its DeepSpeed or DDP wrapper.
+    """
     with model.register_forward_hook(lambda _model, _inputs, output: compute(output.logits), prepend=True):
         return cast(Tensor, engine(**inputs))
 
@@ -163,9 +176,10 @@ def summed_loss(
     supervision: Supervision,
     logit_transform: list[LogitOperation] | None,
 ) -> Tensor:
-    """Run the model, and return the summed loss, computed in chunks.
+    """Run the model, and return its summed loss. The logits are computed for one chunk of positions at a time.
 
-    If `logit_transform` is None, the model computes its full logits instead.
+    `logit_transform` lists the operations, such as a soft cap, that the model applies to its head's output. If it is
+    None, those operations cannot be replayed on a chunk, so the model computes its full logits instead.
     """
     if logit_transform is None:
         return through_logits(engine, model, inputs, lambda logits: supervision.loss(supervision.pick(logits)))
@@ -179,9 +193,10 @@ def log_probabilities(
     supervision: Supervision,
     logit_transform: list[LogitOperation] | None,
 ) -> Tensor:
-    """Run the model, and return the target's log-probability at each supervised position.
+    """Run the model, and return the target token's log-probability at each supervised position.
 
-    If `logit_transform` is None, the model computes its full logits.
+    `logit_transform` lists the operations, such as a soft cap, that the model applies to its head's output. They are
+    replayed on one chunk of positions at a time. If it is None, the model computes its full logits instead.
     """
     supervision = replace(supervision, hits=None)
     if logit_transform is None:
@@ -198,7 +213,10 @@ def _apply(
     states: Tensor,
     *parameters: Tensor | None,
 ) -> Any:
-    """Call an autograd function of this module on the supervised positions, with the head's weight and bias."""
+    """Call `function` with the hidden states at the supervised positions, and the output head's weight and bias.
+
+    `function` is `_HeadLoss` or `_LogProbabilities`.
+    """
     return function.apply(supervision.pick(states), *parameters, supervision, logit_transform, torch.is_grad_enabled())
 
 
@@ -212,7 +230,10 @@ def product_dtype(operand: Tensor) -> torch.dtype:
 def _through_transform(
     logits: Tensor, logit_transform: list[LogitOperation], supervision: Supervision, part: slice
 ) -> tuple[Tensor, Tensor]:
-    """Return a chunk's losses, and their gradient with respect to the head's output before the logit transform."""
+    """Apply `logit_transform`, such as a soft cap, to the output head's result for one chunk, and compute the loss.
+
+    Return the loss at each position, and the gradient of those losses with respect to the untransformed `logits`.
+    """
     with torch.enable_grad():
         final = replay(logit_transform, logits.requires_grad_())
     losses, gradient = supervision.losses_and_gradient(final.detach(), part)
@@ -220,7 +241,7 @@ def _through_transform(
 
 
 def chunk_length(vocabulary: int, on_gpu: bool) -> int:
-    """Return the number of positions in a chunk."""
+    """Return how many positions the output head computes logits for at a time."""
     length = max(1, CHUNK_ELEMENTS["cuda" if on_gpu else "cpu"] // vocabulary)
     return length - length % _TILE if on_gpu and length > _TILE else length
 
@@ -232,10 +253,14 @@ def by_chunks(
     logit_transform: list[LogitOperation],
     dtype: torch.dtype,
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """Return each position's loss, and the gradients of the summed loss for the operands that `needed` marks.
+    """Compute the output head's loss and its gradients, for one chunk of positions at a time.
 
-    The gradients are computed while each chunk's logits exist. The weight's and the bias's gradients are sums over the
-    chunks, and are returned in at least fp32.
+    `operands` are the hidden states, the head's weight and the head's bias. Return the loss at each position, and a
+    list with the summed loss's gradient for each operand. A gradient is None unless the operand's entry in `needed` is
+    true.
+
+    A chunk's gradients are computed before its logits are freed. The weight's and the bias's gradients are returned in
+    at least fp32, because they are sums over the chunks.
     """
     states, weight, bias = operands
     is_fp16, wide = dtype == torch.float16, torch.promote_types(weight.dtype, torch.float32)
@@ -273,9 +298,10 @@ def by_chunks(
 
 
 class _HeadLoss(torch.autograd.Function):
-    """The head's summed loss. The forward pass also computes the gradients, so no logits are stored or recomputed.
+    """An autograd function that computes the summed loss from the output head's input, weight and bias.
 
-    The loss is a scalar, so the backward pass only multiplies the three gradients by the incoming gradient.
+    The forward pass also computes the gradients of those three tensors, so no logits are stored or recomputed. The loss
+    is a scalar, so the backward pass only multiplies the three gradients by the incoming gradient.
     """
 
     @staticmethod
@@ -302,11 +328,11 @@ class _HeadLoss(torch.autograd.Function):
 
 
 class _LogProbabilities(torch.autograd.Function):
-    """Each target token's log-probability, with a backward pass for any weighting of the tokens.
+    """An autograd function that computes each target token's log-probability from the output head's input.
 
-    The tokens' weights are known only in the backward pass. If the head is trained, the backward pass therefore
-    recomputes each chunk's logits. If the head is frozen, the forward pass computes each position's gradient, and the
-    backward pass only scales it.
+    The incoming gradient differs for each token, and is known only in the backward pass. If the head is trained, the
+    backward pass therefore recomputes each chunk's logits. If the head is frozen, the forward pass computes the
+    gradient of each position's hidden state, and the backward pass only scales those gradients.
     """
 
     @staticmethod

@@ -16,9 +16,10 @@ SLAB_ELEMENTS = 2**19
 
 
 def has_mixed_product(device: torch.device) -> bool:
-    """Whether `fused_loss.add_product` runs on this device.
+    """Whether this device can add a half-precision matrix product directly to an fp32 tensor.
 
-    It takes fp16 on any NVIDIA GPU, and bf16 on every GPU where the toolkit allows bf16.
+    `fused_loss.add_product` needs this. Every NVIDIA GPU can do so for fp16, and also for bf16 if the toolkit allows
+    bf16 on that GPU.
     """
     return device.type == "cuda" and not torch.version.hip
 

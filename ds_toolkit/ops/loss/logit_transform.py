@@ -20,7 +20,7 @@ _QUERIES = {"get", "size", "dim", "is_floating_point"}
 
 
 class LogitOperation(NamedTuple):
-    """One recorded operation on the head's output."""
+    """One operation that a model applies to its output head's result, such as a multiplication by a scale."""
 
     function: Callable[..., Tensor]
     # The arguments after the logits.
@@ -38,9 +38,10 @@ def replay(logit_transform: list[LogitOperation], logits: Tensor) -> Tensor:
 
 
 def record_logit_transform(model: nn.Module, head: nn.Module, inputs: dict[str, Any]) -> list[LogitOperation] | None:
-    """Run the model, and return the operations that it applies to its head's output.
+    """Run the model, and return the operations that turn its output head's result into the logits, such as a soft cap.
 
-    Return None if they cannot be replayed, for example because they use a trained weight or the head is called twice.
+    Return None if the operations cannot be replayed on a chunk of positions, for example because they use a trained
+    weight or the head is called twice.
     """
     recorder = _Recorder({id(buffer): buffer for buffer in model.buffers()})
     with (

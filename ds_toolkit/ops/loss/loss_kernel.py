@@ -1,7 +1,7 @@
-"""A Triton kernel for cross-entropy and its gradient. Importing this needs Triton.
+"""A Triton kernel for cross-entropy and its gradient. Importing this module needs Triton.
 
-PyTorch's operators read and write about 30 bytes per logit, and take as long as the head's matrix products. This
-kernel reads and writes 6 bytes per logit.
+The kernel is faster than PyTorch's operators because it reads and writes only 6 bytes per logit. The operators move
+about 30 bytes per logit, and take as long as the output head's matrix products.
 """
 
 import triton
@@ -22,7 +22,11 @@ def cross_entropy_rows(  # type: ignore[no-untyped-def]
     smoothing: tl.constexpr,
     block: tl.constexpr,
 ):
-    """Each program takes one row. `weights` and `gradient` may be None."""
+    """Compute each row's weighted cross-entropy, its most likely token and its gradient.
+
+    One Triton program handles one row. The results are written to `losses`, `likeliest` and `gradient`. `weights` and
+    `gradient` may be None.
+    """
     row = tl.program_id(0).to(tl.int64)
     logits += row * width
     # Start from a finite maximum, so that a block of only -inf logits does not produce NaN.
