@@ -1,4 +1,4 @@
-"""Convert the caller's model and data into the form that is sent to the ranks."""
+"""Convert the user's model and data into the form that is sent to the ranks."""
 
 import os
 import warnings
@@ -28,7 +28,10 @@ Data = list[Source] | Examples
 
 @dataclass(frozen=True)
 class ModelBundle:
-    """A caller's model with its tokenizer, or a plain module with its loss, as the ranks receive it."""
+    """The model that the user gave to `Model`, packed for sending to the ranks.
+
+    A Hugging Face model comes with its tokenizer. A plain `torch.nn.Module` comes with its loss function.
+    """
 
     network: Any
     tokenizer: Any = None
@@ -44,7 +47,10 @@ class ModelBundle:
 
     @property
     def has_adapter(self) -> bool:
-        """Whether saving writes an adapter alone. A SentenceTransformer holds its adapter without a `PeftModel`."""
+        """Whether the model has a PEFT adapter, in which case `Model.save` writes only the adapter.
+
+        The test is for `peft_config`, because a SentenceTransformer can have an adapter without being a `PeftModel`.
+        """
         return bool(getattr(self.network, "peft_config", None))
 
     def tensors(self) -> dict[str, Tensor]:
@@ -56,7 +62,7 @@ class ModelBundle:
         return tensors
 
     def digest(self) -> str:
-        """Return a checksum of the tensors' values."""
+        """Return one checksum of the values of all the model's tensors."""
         digest = xxhash.xxh3_128()
         for tensor in self.tensors().values():
             digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
@@ -66,7 +72,8 @@ class ModelBundle:
     def data(self, content: Any, targets: Any, split: str, reading: Reading) -> Data:
         """Convert the data given to `fit`, `evaluate` or `predict` to the form that is sent to the ranks.
 
-        That form is `Examples` for a plain `torch.nn.Module`, and a list of sources for any other model.
+        A plain `torch.nn.Module` gets an `Examples` object, which holds its inputs and targets. Any other model gets a
+        list of `Source` objects, each of which reads the rows of one file or dataset.
         """
         name = {"train": "The training data", "validation": "The validation data", "test": "The data"}[split]
         if isinstance(content, DataLoader | IterableDataset | datasets.IterableDataset | datasets.DatasetDict):
@@ -137,7 +144,7 @@ def _records(content: Any, targets: Any, name: str, reading: Reading) -> Source:
 
 
 def _plain(value: Any) -> Any:
-    """Convert tensors and NumPy values to Python lists and numbers, inside mappings too."""
+    """Convert a tensor or a NumPy value to Python lists and numbers. For a mapping, convert each of its values."""
     if isinstance(value, Mapping):
         return {str(name): _plain(item) for name, item in value.items()}
     return value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value

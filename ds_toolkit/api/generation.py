@@ -17,11 +17,12 @@ def generate(
     verbose: bool = True,
     **flags: Any,
 ) -> list[dict[str, Any]]:
-    """Generate text, and return each prompt's row with its `output` and `finish_reason`.
+    """Generate text from prompts, and return one dict for each generated text.
 
-    `flags` are the flags of `ds-toolkit generate`, such as `devices=2`.
+    Each dict has the prompt's columns, the text as `output`, and a `finish_reason`. `flags` are the flags of
+    `ds-toolkit generate`, such as `devices=2`.
 
-    With an `output_file`, the rows are also written to that file, and repeating an interrupted call resumes it.
+    With an `output_file`, the dicts are also written to that file, and repeating an interrupted call resumes it.
     """
     request, settings = read_request(flags | {"model_name_or_path": model_name_or_path})
     source = None

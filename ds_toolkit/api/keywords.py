@@ -21,7 +21,10 @@ def keywords_of(method: Callable[..., object]) -> list[str]:
 
 
 def refuse_arguments_of_fit(flags: Iterable[str], fit_keywords: Collection[str]) -> None:
-    """Refuse a keyword given to `Model` that is an argument of `fit`, or a synonym of such an argument."""
+    """Raise a `UserError` if `Model(...)` got a keyword that belongs to `Model.fit`, such as `epochs`.
+
+    Synonyms of the arguments of `fit` are refused too.
+    """
     for name in flags:
         if name in KNOWN or synonym(name, _MODEL_FLAGS):
             continue

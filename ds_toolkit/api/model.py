@@ -1,26 +1,23 @@
-"""`Model`, which offers `fit`, `evaluate`, `predict` and `save` for a model that the caller has in memory."""
+"""Define `Model`, the Python class that trains, evaluates, runs and saves a model that the user has in memory."""
 
 import copy
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self
 
 import torch
-from safetensors.torch import save_model
 from torch import Tensor, nn
 from transformers import AutoTokenizer, PreTrainedModel, TrainerCallback
 
 from ds_toolkit.api.bundle import Data, ModelBundle
 from ds_toolkit.api.keywords import keywords_of, refuse_arguments_of_fit, with_checked_keywords
 from ds_toolkit.api.pool import WorkerPool
-from ds_toolkit.api.saved_values import adapter_in_fp32, checked_save, model_in
+from ds_toolkit.api.saved_values import save_weights
 from ds_toolkit.checkpoints import output_folder
 from ds_toolkit.checkpoints.model import model_files
 from ds_toolkit.checkpoints.store import Checkpoint, staging
-from ds_toolkit.compat.patching import patched
 from ds_toolkit.config.defaults import with_early_stopping
 from ds_toolkit.config.exclusions import LORA_FLAGS, lone_flags
 from ds_toolkit.config.facts import Fact, require_in_range
@@ -43,8 +40,6 @@ from ds_toolkit.report.screen import Screen
 from ds_toolkit.tokenize.prompt_format import KEY, save_as_served
 from ds_toolkit.utils import notices
 from ds_toolkit.utils.files import expanded
-from ds_toolkit.utils.notices import notify
-from ds_toolkit.utils.swapped_data import swapped_data
 
 _DEFAULT_BATCH_SIZE = 32
 # When an argument of `fit` sets one of these flags, the value also applies to later calls.
@@ -59,7 +54,7 @@ _TRAINING_FLAGS = {
 
 
 class History(dict[str, list[float]]):
-    """The values of each metric, such as `loss` and `val_loss`, with one value for each epoch."""
+    """The result of `Model.fit`: a dict from each metric, such as `loss` or `val_loss`, to its value in each epoch."""
 
     @property
     def history(self) -> Self:
@@ -70,10 +65,11 @@ class History(dict[str, list[float]]):
 class Model:
     """Trains a Hugging Face model, a SentenceTransformer or any `torch.nn.Module`, on any number of devices.
 
-    A plain module needs `loss(outputs, targets)`, and `targets` to name the column that holds the targets. `flags` are
-    the flags of `ds-toolkit train`, such as `devices=2, strategy="zero2"`. The ranks start on the first call, and run
-    until `close`. With `lora_rank`, an adapter is added to the given model in place, and the attribute `model` is the
-    resulting `PeftModel`.
+    A plain `torch.nn.Module` needs a function `loss(outputs, targets)`, and the name of the data's target column as
+    `targets`. `flags` are the flags of `ds-toolkit train`, such as `devices=2, strategy="zero2"`.
+
+    The ranks start at the first call of `fit`, `evaluate` or `predict`, and run until `close`. With `lora_rank`, an
+    adapter is added to the given model in place, and the attribute `model` is the resulting `PeftModel`.
     """
 
     def __init__(
@@ -133,7 +129,7 @@ class Model:
             if settings.auto_find_batch_size:
                 raise UserError("`auto_find_batch_size` restarts ranks, which only `ds-toolkit train` can. Drop it.")
             if settings.strategy == "auto":
-                notify("`Model` does not plan, so auto is ddp on several devices. Name a strategy to shard.")
+                notices.notify("`Model` does not plan, so auto is ddp on several devices. Name a strategy to shard.")
         self._flags = {name: value for name, value in self._flags.items() if name not in _LORA_FLAGS}
         self._callbacks = [callback() if isinstance(callback, type) else callback for callback in callbacks]
         self._reading = Reading.of(settings)
@@ -156,7 +152,7 @@ class Model:
         if is_adapter(network) or self._bundle.layers is not None:
             remedy = "It has an adapter" if is_adapter(network) else "Call the SentenceTransformer's `add_adapter`"
             raise UserError(f"`lora_rank` adds an adapter to a plain transformers model. {remedy}, so drop the flag.")
-        # Initialise the adapter as `ds-toolkit train` does, without changing the caller's random state.
+        # Initialise the adapter as `ds-toolkit train` does, without changing the user's random state.
         with torch.random.fork_rng():
             torch.manual_seed(settings.seed)
             self.model = add_lora(network, settings, head_of(network) or Head.NONE, in_fp32=True)
@@ -176,7 +172,7 @@ class Model:
         max_steps: int | None = None,
         shuffle: bool = True,
     ) -> History:
-        """Train the caller's model in place. A later call continues with the same optimizer state.
+        """Train the user's model in place. A later call continues with the same optimizer state.
 
         `batch_size` is the global batch size: the rows of one step, on all devices together. `batch_size` and
         `learning_rate` also apply to later calls, until a call gives another value. After Ctrl-C, the model keeps the
@@ -196,15 +192,16 @@ class Model:
         persistent = {name: self._flags[name] for name in _PERSISTENT_FLAGS if name in self._flags}
         persistent |= typed_values({"learning_rate": learning_rate, "global_batch_size": batch_size})
         require_in_range(persistent, ALL_FLAGS)
-        values = persistent | {
-            "num_train_epochs": epochs,
-            "max_steps": max_steps or -1,
-            "train_sampling_strategy": "random" if shuffle else "sequential",
-            "eval_strategy": "no" if not is_validated else "steps" if "eval_steps" in self._flags else "epoch",
-        }
+        values = persistent | typed_values(
+            {
+                "num_train_epochs": epochs,
+                "max_steps": max_steps or -1,
+                "train_sampling_strategy": "random" if shuffle else "sequential",
+                "eval_strategy": "no" if not is_validated else "steps" if "eval_steps" in self._flags else "epoch",
+            }
+        )
         if self._bundle.loss and "per_device_train_batch_size" not in self._flags:
             values["per_device_train_batch_size"] = persistent.get("global_batch_size", _DEFAULT_BATCH_SIZE)
-        values = typed_values(values)
         pool = self._synced_pool(splits, values)
         self._flags |= persistent
         result = pool.call("call_session", "fit", splits, values, self._callbacks, self.verbose)
@@ -224,26 +221,34 @@ class Model:
 
     @with_checked_keywords
     def evaluate(self, data: Any, targets: Any = None) -> dict[str, float]:
-        """Return the loss, the task's scores or the `metrics`, and the number of rows."""
+        """Evaluate the model on `data`, and return a dict with the loss, the scores and the number of rows.
+
+        The scores are the task's built-in metrics, or the `metrics` functions that were given to `Model`.
+        """
         rows = self._bundle.data(data, targets, "validation", self._reading)
         return dict(self._synced_pool({"validation": rows}).call("call_session", "evaluate", rows))
 
     @with_checked_keywords
     def predict(self, data: Any) -> Any:
-        """Return each row's prediction, in order: tensors from a plain module, or else texts, labels or numbers."""
+        """Return the model's prediction for each row of `data`, in order.
+
+        A plain `torch.nn.Module` gives tensors. Any other model gives texts, labels or numbers, depending on its task.
+        """
         rows = self._bundle.data(data, None, "test", self._reading)
         return self._synced_pool({"test": rows}).call("call_session", "predict", rows)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Save the model for `from_pretrained` or `SentenceTransformer`. A plain module becomes `model.safetensors`."""
+        """Save the model to a folder that `from_pretrained` or `SentenceTransformer` can load.
+
+        For a plain `torch.nn.Module`, only the weights are saved, as `model.safetensors`.
+        """
         bundle, path = self._bundle, expanded(folder)
         if launch.current_rank_info().rank != 0:
             return
         output_folder.refuse_overwrite(path, output_folder.MODEL_FILES, "Choose another folder.")
         model: Any = self.model
         with staging(path / ".model.partial") as staged:
-            with checked_save(bundle, staged, self._saved_dtype, self._masters):
-                self._write_weights(staged)
+            save_weights(model, bundle, staged, self._saved_dtype, self._masters)
             if bundle.tokenizer is not None:
                 save_as_served(bundle.tokenizer, staged)
             if self._recipe and bundle.layers is None:
@@ -262,23 +267,6 @@ class Model:
             )
             model_files.move_staged_model(staged, path)
 
-    def _write_weights(self, folder: Path) -> None:
-        """Write the weights in the dtypes that `ds-toolkit train` would. The caller's model keeps its dtypes."""
-        model: Any = self.model
-        if not hasattr(model, "save_pretrained"):
-            save_model(model, str(folder / "model.safetensors"))
-        elif self._bundle.has_adapter:
-            with swapped_data(adapter_in_fp32(self._bundle, self._masters)):
-                model.save_pretrained(str(folder))
-        elif self._saved_dtype is None:
-            model.save_pretrained(str(folder))
-        else:
-            # `save_pretrained` overwrites `config.dtype` with the weights' dtype, so restore it afterwards.
-            config = self._bundle.network.config
-            with swapped_data(model_in(self._bundle, self._saved_dtype)), patched(config, "dtype", config.dtype):
-                model.save_pretrained(str(folder))
-            model_files.write_config_dtype(folder / model_files.CONFIG, self._saved_dtype)
-
     def close(self) -> None:
         """Stop the ranks, which discards the optimizer state. The model keeps its weights."""
         self._has_optimizer = False
@@ -292,9 +280,9 @@ class Model:
         self.close()
 
     def _synced_pool(self, splits: dict[str, Data], training: dict[str, Any] | None = None) -> WorkerPool:
-        """Return a pool whose ranks hold the caller's current weights, starting or updating the ranks as needed.
+        """Return the pool of ranks, after making sure that the ranks are running and have the model's current weights.
 
-        `training` has the flags of a call to `fit`, and is None for the other calls.
+        For `fit`, `training` has the flags that the call sets. For `evaluate` and `predict`, `training` is None.
         """
         if self._pool is None or not self._pool.is_alive:
             self._warn_if_optimizer_lost("The last call's error ended the ranks")
@@ -354,7 +342,10 @@ class Model:
         return settings
 
     def _copy_config_from_ranks(self, configs: dict[str, Any]) -> None:
-        """Apply the result of `Session.configs` to the caller's model and tokenizer."""
+        """Copy the settings that the ranks chose, such as the class labels, to the user's model config and tokenizer.
+
+        `configs` is the result of `Session.configs`.
+        """
         vars(base_model(self._bundle.network).config).update(configs["config"])
         self._classifies, self._is_own_reference = bool(configs["config"]), configs["is_own_reference"]
         tokenizer = self._bundle.tokenizer
@@ -366,13 +357,16 @@ class Model:
             self._recipe.give_prompts_to(self.model)
 
     def _model_state(self) -> tuple[Any, str]:
-        """Return the tensors' names, shapes and `requires_grad`, and a checksum of their values."""
+        """Return a pair by which to detect changes to the user's model between calls.
+
+        The first item lists each tensor's name, shape and `requires_grad`. The second is a checksum of all the values.
+        """
         specs = [(name, tensor.shape, tensor.requires_grad) for name, tensor in self._bundle.tensors().items()]
         return specs, self._bundle.digest()
 
     @torch.no_grad()
     def _take_weights(self, checkpoint: Checkpoint) -> None:
-        """Copy the trained parameters and the buffers from the ranks' checkpoint into the caller's model."""
+        """Copy the trained parameters and the buffers from the ranks' checkpoint into the user's model."""
         for name, tensor in self._bundle.tensors().items():
             # Skip frozen parameters, because DeepSpeed may have rounded them to half precision.
             if name in checkpoint.tensor_specs and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
@@ -398,7 +392,10 @@ def _hugging_face_bundle(model: Any, tokenizer: Any) -> ModelBundle:
 
 
 def _host_copy(bundle: ModelBundle) -> ModelBundle:
-    """Copy the model to the CPU, because an engine shards, casts and wraps the model that it is given."""
+    """Return a copy of the user's model on the CPU, for training in the user's own process.
+
+    A copy is needed because the trainer shards, casts and wraps its model in place.
+    """
     # Copy GPU parameters straight to the CPU, because their GPU may have no room for a second copy.
     on_gpus = (p for p in bundle.network.parameters() if p.is_cuda and type(p) is nn.Parameter)
     on_host = {id(p): nn.Parameter(p.detach().cpu(), p.requires_grad) for p in on_gpus}

@@ -1,18 +1,17 @@
-"""Run the calls of `Model` and `generate` on ranks.
+"""Run the calls of `Model` and `generate` on the ranks.
 
-The calling process is itself a rank if one device is enough or a launcher started it. Otherwise the pool starts worker
-processes, which run until the pool is closed.
+If one device is enough, or if a launcher such as torchrun started the script, the user's process is itself a rank.
+Otherwise `WorkerPool` starts one worker process for each rank, and these run until the pool is closed.
 """
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
 import weakref
 from contextlib import suppress
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
@@ -78,14 +77,14 @@ class WorkerPool:
         for environment in launch.rank_environments(self.size):
             environment |= {OWN_LAUNCHER: str(os.getpid()), "PYTHONPATH": imports, "TMPDIR": str(self.scratch)}
             torch_environment.set_defaults(environment)
-            ours, theirs = socket.socketpair()
+            ours, theirs = Pipe()
             with theirs:
                 command = [sys.executable, "-m", "ds_toolkit.api.worker", str(theirs.fileno())]
                 # Each rank gets its own session, so that Ctrl-C reaches only the calling process.
                 self._processes.append(
                     subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()], start_new_session=True)
                 )
-            self._connections.append(Connection(ours.detach()))
+            self._connections.append(ours)
 
     def _wait_for_result(self) -> Any:
         """Wait for every rank's answer, and return rank 0's result. The first Ctrl-C asks the ranks to stop."""
@@ -115,7 +114,11 @@ class WorkerPool:
         return answers[0][1]
 
     def _receive(self, rank: int, answers: dict[int, tuple[str, Any]], is_interrupted: bool) -> None:
-        """Handle one message from a rank: print its text, raise its failure, or add its answer to `answers`."""
+        """Receive and handle one message from a rank.
+
+        Text is printed, and a failure is raised. A result or a `UserError` is stored in `answers`, under the rank's
+        number.
+        """
         try:
             kind, value = cloudpickle.loads(self._connections[rank].recv_bytes())
         except (EOFError, OSError):
@@ -137,9 +140,10 @@ class WorkerPool:
 
 
 def _write_call(path: Path, method: str, arguments: tuple[Any, ...]) -> None:
-    """Write a call to a file, which the ranks memory-map so that they share one copy of its tensors.
+    """Write a method's name and arguments to a file, from which the worker processes read them.
 
-    Unlike pickle, cloudpickle can send classes that were defined in a notebook.
+    The workers memory-map the file, so that they share one copy of the tensors. The file is written with cloudpickle,
+    because pickle cannot send classes that were defined in a notebook.
     """
     try:
         torch.save((method, arguments), path, pickle_module=cloudpickle)

@@ -1,21 +1,26 @@
-"""The part of a `Model` that runs on each rank. It keeps one trainer and engine alive between calls."""
+"""The part of the Python class `Model` that runs on each rank.
+
+It keeps one trainer alive between the calls of `fit`, `evaluate` and `predict`, and runs the user's `TrainerCallback`s.
+Each rank runs its own copy of a callback, as under the Hugging Face Trainer.
+"""
 
 import copy
 import inspect
+import pickle
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import torch
 from torch import Tensor
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl
 
 from ds_toolkit.api.bundle import Data, ModelBundle
-from ds_toolkit.api.callbacks import attributes_of, calling_back
 from ds_toolkit.batching.batches import BatchFormat
 from ds_toolkit.checkpoints import folders, resume
 from ds_toolkit.checks.module import checked_loss, require_no_batch_norm, require_trainable
@@ -42,18 +47,23 @@ from ds_toolkit.tasks.registry import task_class
 from ds_toolkit.tokenize.prompt_format import KEY
 from ds_toolkit.train.job import Beginning, Job
 from ds_toolkit.train.saving.disk import require_disk_space
+from ds_toolkit.train.trainer import StepTrainer, TrainerHook
+from ds_toolkit.utils.notices import notify
 
 # The keys of a model's config that a task may set.
 _TASK_CONFIG_KEYS = ("id2label", "label2id", "problem_type", "pad_token_id", "negative_label", "sentence_transformers")
+# The fields of `TrainerControl` by which a callback asks the Trainer to act.
+_REQUESTS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
 
 class Session:
-    """Holds a rank's trainer between the calls of a `Model`."""
+    """Keeps one rank's trainer alive between the calls of `Model.fit`, `Model.evaluate` and `Model.predict`."""
 
     def __init__(self, context: RunContext, bundle: ModelBundle, data: Mapping[str, Data]) -> None:
-        """Build the trainer. `data` has the first call's rows, which decide the task.
+        """Build this rank's trainer for the model in `bundle`.
 
-        The trainer shards, casts and wraps `bundle.network` in place.
+        `data` has the rows of the first `fit`, `evaluate` or `predict` call, from which the task is inferred. The
+        trainer shards, casts and wraps `bundle.network` in place.
         """
         self.context, self.world, self.screen, self.held = context, context.world, context.screen, ExitStack()
         self._failure: Exception | None = None
@@ -131,7 +141,10 @@ class Session:
         return job
 
     def configs(self) -> dict[str, Any]:
-        """Return the config and tokenizer settings that the caller's model needs, to be saved as it was trained."""
+        """Return the model config and tokenizer settings that this rank chose for the task, such as the class labels.
+
+        `Model` copies these settings to the user's model, so that the saved model matches the trained one.
+        """
         job = self.trainer.job
         if not job.task.has_tokens:
             return {}
@@ -157,9 +170,10 @@ class Session:
     def fit(
         self, data: Mapping[str, Data], values: dict[str, Any], callbacks: Sequence[TrainerCallback], is_verbose: bool
     ) -> dict[str, Any]:
-        """Run one call of `Model.fit`. `values` are this call's flags.
+        """Run this rank's part of one `Model.fit` call. `values` has the flags that the call sets.
 
-        The result names a checkpoint of the trained weights, which exists until `release` is called.
+        In the returned dict, "weights" is the path of a temporary checkpoint with the trained weights. That checkpoint
+        exists until `release` is called.
         """
         trainer, job = self.trainer, self.trainer.job
         self.screen.console.quiet = not (is_verbose and self.world.is_main)
@@ -178,7 +192,7 @@ class Session:
             require_disk_space(trainer.checkpointer, trainer.args, saves_model=False)
         self._failure, is_main_thread = None, threading.current_thread() is threading.main_thread()
         deferring = signals.deferring_signals(keeps_running=True) if is_main_thread else nullcontext()
-        with self.screen.showing_bars(), deferring, calling_back(trainer, callbacks):
+        with self.screen.showing_bars(), deferring, _calling_back(trainer, callbacks):
             try:
                 trainer.train()
             except Exception as error:
@@ -196,14 +210,14 @@ class Session:
             "has_failed": self._failure is not None,
             "generation_config": copy.deepcopy(network.generation_config) if job.task.generates else None,
             "prompting": tokenizer and (tokenizer.chat_template, tokenizer.init_kwargs[KEY]),
-            "callbacks": [attributes_of(callback, trainer) for callback in callbacks],
+            "callbacks": [_attributes_of(callback, trainer) for callback in callbacks],
         }
 
     def _beginning(self, job: Job) -> Job:
-        """Return the job with the step and epoch at which this call starts.
+        """Return the job, set to the step and epoch at which this call of `fit` starts.
 
-        A call continues after the previous call, or after a checkpoint. If the checkpoint was trained on the same rows,
-        the call resumes at its position in them. Otherwise the call starts a new epoch.
+        Steps are counted on from the previous `fit`, or from the checkpoint that is being resumed. If that checkpoint
+        was trained on the same rows, training continues at its position in the data. Otherwise a new epoch starts.
         """
         checkpoint, self.checkpoint = self.checkpoint, None
         settings = job.settings
@@ -222,12 +236,15 @@ class Session:
         return replace(job, began=Beginning(step, position["epoch"] + int(is_inside_epoch)))
 
     def release(self) -> None:
-        """Delete the checkpoint that `fit` returned, once every rank has finished with it."""
+        """Wait until every rank has finished reading the temporary checkpoint that `fit` returned, and delete it."""
         self.world.barrier()
         self.held.close()
 
     def raise_failure(self) -> None:
-        """Raise the error that ended `fit`. The caller asks for it after copying the finished steps' weights."""
+        """Raise the error that ended the last `fit`.
+
+        `fit` stores the error instead of raising it, so that `Model` can first copy back the weights trained so far.
+        """
         failure, self._failure = self._failure, None
         assert failure is not None
         raise failure
@@ -268,3 +285,48 @@ def _example_rows(content: Data, split: str, input_count: int) -> ExampleRows:
         named = f"has no column {content.targets!r}" if content.targets else "has no targets"
         raise UserError(f"The {split} data {named}. Name their column with `targets`, or give (inputs, targets) pairs.")
     return rows
+
+
+class _SharedControl(TrainerHook):
+    """A callback that makes all ranks stop, save, evaluate or log when a user's callback asks for that on any rank.
+
+    Otherwise a rank could stop or save alone, and leave the other ranks waiting in a collective.
+    """
+
+    def _share(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
+        rank_requests = self.trainer.job.world.gather([bool(getattr(control, name)) for name in _REQUESTS])
+        vars(control).update(zip(_REQUESTS, map(any, zip(*rank_requests, strict=True)), strict=True))
+
+    on_train_begin = on_step_end = on_epoch_end = on_log = on_evaluate = on_save = _share
+
+
+@contextmanager
+def _calling_back(trainer: StepTrainer, callbacks: Sequence[TrainerCallback]) -> Iterator[None]:
+    """Add the callbacks to the trainer for the duration of the block."""
+    added = [*callbacks, _SharedControl(trainer)] if callbacks else []
+    # `add_callback` is avoided, because it warns about two callbacks of the same class.
+    trainer.callback_handler.callbacks += added
+    try:
+        yield
+    finally:
+        current = trainer.callback_handler.callbacks
+        current[:] = [callback for callback in current if not any(callback is other for other in added)]
+
+
+def _attributes_of(callback: TrainerCallback, trainer: StepTrainer) -> dict[str, Any]:
+    """Return the picklable attributes of this rank's copy of a user's callback.
+
+    `Model` sets them on the user's original callback, so that the user sees what the callback recorded in training.
+    """
+    attributes = {}
+    for name, value in vars(callback).items():
+        if value is not None and any(
+            value is part for part in (trainer.model, trainer.optimizer, trainer.lr_scheduler)
+        ):
+            continue
+        try:
+            cloudpickle.dumps(value)
+            attributes[name] = value
+        except (TypeError, pickle.PicklingError):
+            notify(f"{type(callback).__name__}.{name} cannot be pickled, so it stays on the ranks.")
+    return attributes

@@ -1,4 +1,4 @@
-"""One rank of a `WorkerPool`. Run as a program, it serves calls from the process that started it."""
+"""One rank of a `WorkerPool`. When run as a program, this module executes the calls that its parent process sends."""
 
 import io
 import json
@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,20 +24,21 @@ if TYPE_CHECKING:
     from ds_toolkit.api.session import Session
 
 
+@dataclass
 class Worker:
-    """Runs one rank's part of each call.
+    """Runs one rank's part of each call of `Model` or `generate`.
 
-    The Trainer is imported inside the methods, because a caller whose ranks are other processes never needs it.
+    Modules that import the Trainer are imported inside the methods, because the user's process does not need the
+    Trainer when the ranks are separate processes.
     """
 
-    def __init__(self, report_hang: Callable[[str], None] | None = None) -> None:
-        self.session: Session | None = None
-        self.report_hang = report_hang
+    report_hang: Callable[[str], None] | None = None
+    session: "Session | None" = None
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Run the method of this class that is named `method`, and then stop the watchdog.
+        """Run the method of this class that is named `method`, and then stop the watchdog that detects hung ranks.
 
-        The watchdog must be off between calls, because the calling process may pause or exit.
+        The watchdog must be off between calls, because the user's process may then pause or exit.
         """
         try:
             return getattr(self, method)(*arguments)
@@ -54,7 +55,7 @@ class Worker:
             return context.world.on_main(lambda: [json.loads(line) for line in path.read_bytes().splitlines()])
 
     def open(self, settings: Settings, bundle: Any, data: Any, is_verbose: bool) -> Any:
-        """Replace this rank's session with a new one, and return its `configs`."""
+        """Build a new `Session` (this rank's trainer) in place of any earlier one, and return `Session.configs()`."""
         self.close()
         with init_rank(settings, is_verbose, self.report_hang) as context:
             from ds_toolkit.api.session import Session
@@ -74,7 +75,10 @@ class Worker:
 
 
 class _Relay(io.StringIO):
-    """A replacement for standard output that sends text to the caller, so that it also appears in a notebook."""
+    """A replacement for a worker's standard output that sends the text to the user's process.
+
+    The user's process prints the text, so that it also appears in a notebook.
+    """
 
     def __init__(self, connection: Connection) -> None:
         super().__init__()
@@ -87,7 +91,10 @@ class _Relay(io.StringIO):
 
 
 def _answer(worker: Worker, path: str) -> tuple[str, Any]:
-    """Run the call stored in a file, and return the kind of outcome with the result or the error."""
+    """Run the method call that is stored in the file `path`, and return the outcome as a pair.
+
+    The pair is ("result", value), ("user_error", error) or ("failure", error). The value is None except on rank 0.
+    """
     try:
         method, arguments = torch.load(path, map_location="cpu", mmap=True, weights_only=False)
         result = worker.call(method, *arguments)

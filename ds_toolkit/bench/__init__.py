@@ -1,1 +1,1 @@
-"""Benchmark the strategies against each other on equal work."""
+"""Benchmark the training strategies, such as DDP and ZeRO-3, against each other on the same model and rows."""

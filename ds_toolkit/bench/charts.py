@@ -1,4 +1,4 @@
-"""Draw one workload's charts as self-contained SVG images."""
+"""Draw the charts of one workload (a benchmarked model with its data) as self-contained SVG images."""
 
 import base64
 import io
@@ -20,7 +20,7 @@ _STYLE: Any = {"text.parse_math": False, "font.size": 9, "svg.hashsalt": "", "le
 
 
 def draw(cells: list[Figures]) -> dict[str, str]:
-    """Draw a workload's charts, and return their data URLs by title."""
+    """Draw the charts for the results of one benchmarked model, and return a dict from chart title to data URL."""
     cells = [cell for cell in cells if cell["status"] == "ok"]
     if not cells:
         return {}

@@ -16,7 +16,10 @@ from ds_toolkit.utils import hardware
 
 
 class _SummedLoss(nn.Module):
-    """Computes the loss from the full logits on each replica's GPU, as a stock model does."""
+    """Wraps a model so that each `nn.DataParallel` replica returns its summed cross-entropy.
+
+    The loss is computed from the full logits on the replica's GPU, as in a stock transformers model.
+    """
 
     def __init__(self, model: nn.Module, precision: str) -> None:
         super().__init__()
@@ -30,7 +33,10 @@ class _SummedLoss(nn.Module):
 
 
 class DataParallelRunner(TorchRunner):
-    """Splits each padded micro-batch over the GPUs with `nn.DataParallel`, which copies the model every time."""
+    """Runs training steps with `nn.DataParallel`, as a baseline for the benchmark.
+
+    Each padded micro-batch is split over the GPUs, and the model is copied to the GPUs for every forward pass.
+    """
 
     def __init__(self, source: StepSource, gpu_count: int) -> None:
         super().__init__(source)

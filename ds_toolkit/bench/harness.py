@@ -1,4 +1,4 @@
-"""Run a benchmark suite. Each finished run is recorded in a journal, so that an interrupted suite can resume."""
+"""Run a benchmark suite. Each finished run is saved in journal.json, so that an interrupted suite can resume."""
 
 import json
 import shutil
@@ -25,7 +25,10 @@ _SET_UP_SECONDS = 3600
 
 
 def _identity(suite: Suite) -> dict[str, Any]:
-    """Return what a resumed benchmark must share with the interrupted one. --timeout may change in between."""
+    """Return the suite, hardware and library versions, which must be unchanged for a benchmark to resume.
+
+    --timeout is left out, so the user may change it before resuming.
+    """
     device = hardware.device_name(hardware.visible_gpus()[0] if suite.on_gpus else hardware.CPU)
     return asdict(suite) | {
         "timeout": None,
@@ -35,22 +38,23 @@ def _identity(suite: Suite) -> dict[str, Any]:
     }
 
 
-def _read_journal(folder: Path) -> dict[str, Any] | None:
+def _read_journal(folder: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError):
         return dict(json.loads((folder / _JOURNAL).read_text()))
-    return None
+    return {}
 
 
 @contextmanager
 def results_folder(suite: Suite, output_dir: str | None) -> Iterator[Path]:
-    """Lock and yield the results folder, and delete its journal once the `with` block has succeeded.
+    """Lock and yield the folder for a benchmark's results.
 
     The folder is `output_dir` if given, or else the folder of an interrupted run of this suite, or else a new folder.
+    When the `with` block succeeds, journal.json is deleted, because that file is only needed for resuming.
     """
     identity = _identity(suite)
 
     def is_same_benchmark(folder: Path) -> bool:
-        return (_read_journal(folder) or {}).get("identity") == identity
+        return _read_journal(folder).get("identity") == identity
 
     with ExitStack() as cleanup:
         if output_dir is None:
@@ -70,9 +74,9 @@ def results_folder(suite: Suite, output_dir: str | None) -> Iterator[Path]:
 
 
 class Harness:
-    """Runs each cell of a suite (one workload, strategy and device count) in new processes.
+    """Runs each combination of workload, strategy and device count in a benchmark suite, each in new processes.
 
-    The outcomes are recorded in a journal file, so that an interrupted suite can resume.
+    The outcomes are saved in a journal file, so that an interrupted suite can resume.
     """
 
     def __init__(self, suite: Suite, folder: Path, say: Callable[[str], None]) -> None:
@@ -127,9 +131,9 @@ class Harness:
         return found if found["rows"] or found["is_limit"] else None
 
     def _set_up(self, key: str, function: str, arguments: list[Any], ranks: int) -> Any:
-        """Run one of `bench.trial`'s set-up functions and return its result, or raise an error if it fails.
+        """Run a function of `bench.trial` that describes the workloads or the machine, and return its result.
 
-        If the journal already has the result, the function is not run again.
+        Raise an error if the function fails. If an interrupted benchmark has already saved the result, return that.
         """
         if key not in self.journal["runs"]:
             log = self.folder / _LOGS / f"{key}.log"
@@ -147,7 +151,7 @@ class Harness:
     def _cell_run(self, cell: Cell, label: str, function: str, arguments: list[Any]) -> Outcome:
         """Run a function of `bench.trial` for one workload, strategy and device count, and return its outcome.
 
-        If the journal already has the outcome, the function is not run again.
+        If an interrupted benchmark has already saved the outcome, the function is not run again.
         """
         key = f"{cell.name}, {label}"
         if key not in self.journal["runs"]:

@@ -18,9 +18,9 @@ _TRIES = 10
 
 
 def survey(world: World, precisions: list[str]) -> dict[str, Any]:
-    """Measure the devices and the links between them.
+    """Measure each device's matmul speed and memory, and the all-reduce bandwidth and latency between the devices.
 
-    Every rank calls this, so the devices are measured while all are busy, as they are in training.
+    All ranks call this together, so that each device is measured while the other devices are busy, as in training.
     """
     device_facts = {
         "name": hardware.device_name(world.device),

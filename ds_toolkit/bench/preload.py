@@ -1,4 +1,7 @@
-"""Import and warm up the libraries in the fork server, so that a CPU rank starts in milliseconds."""
+"""Import and warm up the libraries in the multiprocessing fork server from which CPU ranks are forked.
+
+A forked rank inherits the imported modules, and so starts in milliseconds.
+"""
 
 import os
 

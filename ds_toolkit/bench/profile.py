@@ -1,7 +1,7 @@
-"""Profile a few steps of the real trainer.
+"""Profile a few training steps of the real trainer, in three phases.
 
-Warm-up steps come first, then unmodified steps that are timed, and then steps in which every collective blocks, which
-break the step's time down into its parts.
+Warm-up steps come first. Then normal steps are timed. In the last steps, every collective is made to block, so that a
+step's time can be divided into compute, communication, waiting, data loading and the optimizer.
 """
 
 import functools
@@ -27,14 +27,14 @@ _BREAKDOWN_STEPS = 2
 
 
 def total_steps(timed_steps: int) -> int:
-    """Return the number of steps that `profile` trains to get this many timed steps."""
+    """Return the number of steps that `profile` trains: the timed steps, plus warm-up and time-breakdown steps."""
     return WARM_UP_STEPS + timed_steps + _BREAKDOWN_STEPS
 
 
 class _Profiler(TrainerCallback):
-    """Times each step.
+    """A Trainer callback that times each training step.
 
-    A step's time starts when the previous step is logged, because the ranks synchronise there.
+    A step's time starts when the previous step is logged, because the ranks synchronise during logging.
     """
 
     def __init__(self, trainer: StepTrainer, timed_steps: int) -> None:
@@ -98,7 +98,10 @@ class _Profiler(TrainerCallback):
 
 
 def profile(trainer: StepTrainer, timed_steps: int) -> dict[str, Any]:
-    """Train for `total_steps` steps, and return their measurements. All ranks call this, and get the same result."""
+    """Train for a few steps, and return a dict of their measured speed, memory, communication and losses.
+
+    The number of steps is `total_steps(timed_steps)`. All ranks call this, and get the same result.
+    """
     profiler, world = _Profiler(trainer, timed_steps), trainer.job.world
     # Run before the other callbacks, so that their work after a step does not count as part of the step.
     trainer.callback_handler.callbacks.insert(0, profiler)
@@ -132,5 +135,5 @@ def profile(trainer: StepTrainer, timed_steps: int) -> dict[str, Any]:
 
 
 def _stray_gpus(used: list[torch.device]) -> list[int]:
-    """Return the GPUs on which this process has a needless CUDA context, which takes several hundred MB."""
+    """Return the GPUs that this process does not use, but on which it has a CUDA context that wastes hundreds of MB."""
     return [gpu.index for gpu in hardware.visible_gpus() if gpu not in used and has_cuda_context(gpu)]

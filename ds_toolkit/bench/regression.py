@@ -1,4 +1,7 @@
-"""Compare benchmark results with a baseline, using figures that are stable on a noisy machine."""
+"""Find regressions by comparing a benchmark's results with the results of an earlier run, called the baseline.
+
+The comparison uses figures that are stable on a noisy machine, such as bytes of memory and ratios of speeds.
+"""
 
 import json
 from collections.abc import Iterator
@@ -21,7 +24,7 @@ _MIN_SPEED_MARGIN = 0.1
 
 @dataclass
 class Comparison:
-    """The regressions and notes from comparing results with a baseline."""
+    """The outcome of comparing benchmark results with a baseline: the regressions, and what could not be compared."""
 
     regressions: list[str] = field(default_factory=list)
     # What could not be compared, and why.
@@ -29,7 +32,10 @@ class Comparison:
 
 
 def read_baseline(path: str, suite: Suite) -> Results:
-    """Read a baseline before the benchmark starts, and refuse it if its workloads differ from this suite's."""
+    """Read the earlier results.json that --baseline names, and refuse it if it measured different workloads.
+
+    This is called before the benchmark starts, so that a wrong file fails early.
+    """
     require_file(path, "--baseline")
     try:
         with open_text(path) as file:
@@ -119,8 +125,9 @@ def _grown_costs(cell: Figures, old: Figures) -> Iterator[str]:
 def _lost_speed(name: str, now: dict[str, Figures], before: dict[str, Figures]) -> Iterator[str]:
     """Yield a message if the benchmark entry `name` has become slower than in the baseline.
 
-    Speed is judged by a ratio within each run, so that the machine's speed on the day cancels out. The ratio is the
-    speed-up over one device. For the single-device entry, it is the MFU against the measured matmul speed.
+    Speed is judged by a ratio of two figures from the same benchmark, so that changes in the machine's speed cancel
+    out. The ratio is normally the speed-up over one device. If there is no speed-up, as for the single-device entry,
+    the ratio is the MFU, relative to the device's measured matmul speed.
     """
     cell, old = now[name], before[name]
     key, operands = "mfu", [cell, old]

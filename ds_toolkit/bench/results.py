@@ -1,6 +1,7 @@
-"""Summarise a benchmark's runs into results.json, from which reports and baselines are made.
+"""Summarise a benchmark's runs into results.json, from which the reports are made.
 
-The file has one entry, called a cell, for each workload, strategy and device count.
+The file has one entry, called a cell, for each combination of workload, strategy and device count. A later benchmark
+can use the file as its baseline.
 """
 
 from datetime import UTC, datetime
@@ -125,7 +126,11 @@ def _costs(runs: list[Figures]) -> Figures:
 
 
 def _agreement(runs: list[Figures], reference: Figures, precision: str) -> Figures:
-    """Compare the runs' losses and first gradient norm with the reference run's."""
+    """Check that these runs trained the same model as the reference run, which normally used a single device.
+
+    The loss of every step and the gradient norm of the first step are compared. Return the largest relative difference
+    of each, and whether both are within tolerance.
+    """
 
     def relative_difference(found: float | None, expected: float | None) -> float:
         # A step that fp16's loss scaler skips has no gradient norm.
@@ -148,10 +153,10 @@ def label(cell: Figures) -> str:
 
 
 def recommend(cells: list[Figures]) -> str:
-    """Return one line that recommends a strategy and device count for a workload.
+    """Return one line that recommends a strategy and device count for a benchmarked model.
 
-    `cells` has the workload's results for each strategy and device count. Those whose loss differs from the reference
-    run's are left out.
+    `cells` has one result for each strategy and device count. A result is ignored if its run failed, or if its loss
+    differs from that of the reference run, which normally used a single device.
     """
     valid = [cell for cell in cells if cell["status"] == "ok" and cell["loss_agrees"]]
     if not valid:

@@ -14,7 +14,10 @@ Lengths = tuple[int, int]
 
 
 def uneven_lengths(count: int, limits: Lengths) -> list[Lengths]:
-    """Draw log-normal row lengths, as in real data: the typical row is a third of the limit, and a few reach it."""
+    """Draw `count` random pairs of a prompt length and an answer length, each at most its value in `limits`.
+
+    The lengths are log-normal, as in real data. The median is a third of the limit, and a few lengths reach the limit.
+    """
     # RandomState, because numpy promises never to change its streams.
     drawn = np.random.RandomState(0).lognormal(np.log(np.array(limits) / 3), 0.7, (count, 2))
     return [(source, target) for source, target in np.clip(drawn, 1, limits).astype(int).tolist()]
@@ -25,7 +28,8 @@ def write_rows(
 ) -> str:
     """Write random tokenised rows to a JSON Lines file in the format of `task`, and return the file's path.
 
-    Tokens follow a Zipf distribution, so that the loss falls during training and a wrong update shows in the loss.
+    Tokens follow a Zipf distribution, so that the model has something to learn. The loss then falls during training,
+    and a wrong weight update changes the loss.
     """
     generator = np.random.RandomState(0)
     is_paired = task is not None and task_class(task).sequences_per_row > 1

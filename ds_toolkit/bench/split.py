@@ -16,7 +16,7 @@ Split = dict[str, float]
 
 @dataclass
 class StepTimings:
-    """One rank's timings of one step, in which every collective blocked."""
+    """One rank's timings of one training step, measured with every collective forced to block until it finished."""
 
     data_seconds: float
     seconds: float = 0.0
@@ -26,10 +26,11 @@ class StepTimings:
 
 
 def split_seconds(ranks: list[list[StepTimings]], overlapped_seconds: float | None) -> list[Split]:
-    """Return each rank's mean seconds per step in each of the `PARTS`.
+    """Return, for each rank, its mean seconds per step in compute, communication, waiting, data and the optimizer.
 
-    GPUs normally overlap communication with compute, which blocking prevents. If `overlapped_seconds` gives the time of
-    a normal step, the extra time of the blocking steps is subtracted from their communication.
+    The timings come from steps whose collectives were forced to block. On GPUs such steps are slower than normal steps,
+    because communication cannot overlap with compute. So if `overlapped_seconds` gives the time of a normal step, the
+    difference is subtracted from the communication time.
     """
     steps = [list(_split_step(rank_steps)) for rank_steps in zip(*ranks, strict=True)]
     splits = [{part: fmean(step[rank][part] for step in steps) for part in PARTS} for rank in range(len(ranks))]
@@ -41,13 +42,16 @@ def split_seconds(ranks: list[list[StepTimings]], overlapped_seconds: float | No
 
 
 def shares(splits: list[Split]) -> Split:
-    """Return each part's fraction of the time of all ranks together."""
+    """Return the fraction of all ranks' time spent on compute, communication, waiting, data and the optimizer."""
     total = sum(sum(split.values()) for split in splits)
     return {part: sum(split[part] for split in splits) / total for part in PARTS}
 
 
 def _split_step(rank_steps: Sequence[StepTimings]) -> Iterator[Split]:
-    """Yield each rank's split of one step, given all ranks' timings of that step."""
+    """Yield one dict for each rank, with its seconds of compute, communication, waiting, data and the optimizer.
+
+    `rank_steps` has every rank's timings of the same training step.
+    """
     # The last rank to reach a collective waits for nobody, so the shortest time of any rank is the transfer time.
     transfers: dict[tuple[str, int], float] = {}
     for rank_step in rank_steps:
@@ -67,7 +71,7 @@ def _split_step(rank_steps: Sequence[StepTimings]) -> Iterator[Split]:
 
 
 def _numbered(rank_step: StepTimings) -> Iterator[tuple[tuple[str, int], float]]:
-    """Yield each collective's seconds, with a key that identifies the same collective on the other ranks."""
+    """Yield (key, seconds) for each collective of a rank's step. The same collective has the same key on every rank."""
     seen = Counter[str]()
     for exchange in rank_step.exchanges:
         seen[exchange.channel] += 1

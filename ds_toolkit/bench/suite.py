@@ -1,4 +1,7 @@
-"""Define a benchmark suite: workloads x strategies x device counts. This module does not import torch."""
+"""Define a benchmark suite, which runs each workload under each strategy and device count.
+
+A workload is a model with its data and training flags. This module does not import torch.
+"""
 
 import glob
 import os
@@ -54,7 +57,7 @@ TIMED_RUN: Flags = {"save_strategy": "no", "logging_steps": 1, "do_eval": False,
 
 @dataclass(frozen=True)
 class Cell:
-    """One entry of a benchmark: a workload under one strategy on one number of devices."""
+    """One entry of a benchmark: a workload (a model with its data) under one strategy, on a given number of devices."""
 
     workload: str
     strategy: str
@@ -67,7 +70,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Suite:
-    """The workloads, strategies and device counts to compare, and how long to measure each."""
+    """A benchmark's definition: the models, strategies and device counts to compare, and how long to measure each."""
 
     # Each workload's name, with its flags for `train`.
     workloads: dict[str, Flags]
@@ -87,7 +90,8 @@ class Suite:
     def cells(self) -> list[Cell]:
         """List the combinations of workload, strategy and device count to run.
 
-        Every workload also runs on one device, as the reference for its other runs.
+        Every workload also runs on a single device, because the other runs' speed and loss are compared with that
+        run's.
         """
         layouts = [("single", 1)] + [
             (strategy, count)
@@ -109,7 +113,7 @@ class Suite:
     def flags(self, cell: Cell) -> Flags:
         """Return the flags for `train` that run one workload under one strategy and device count.
 
-        A strategy name that is not a preset is the path of a DeepSpeed file.
+        If the strategy is not a built-in name, such as `zero2`, it is passed as the path of a DeepSpeed config file.
         """
         given = self.workloads[cell.workload]
         flags = {
@@ -127,7 +131,10 @@ class Suite:
 
 
 def without_sources(flags: Flags) -> Flags:
-    """Return the flags without those that name data or say how to read it, so that synthetic rows can replace it."""
+    """Return the flags without those that name data files or say how to read them.
+
+    The caller can then train on synthetic rows in place of the user's data.
+    """
     about_sources = flags_of(DataSettings).keys() - _KEPT_DATA_FLAGS
     return {name: value for name, value in flags.items() if name not in about_sources}
 
@@ -193,7 +200,10 @@ OPTIONS = flags_of(Suite)
 
 
 def as_record(suite: Suite) -> dict[str, Any]:
-    """Return the suite as JSON values. Local paths are cut to their last part, so that moving files changes nothing."""
+    """Return the suite as JSON values, to be stored in results.json.
+
+    Each local path is reduced to its file name, so that a suite whose files have moved still matches its old results.
+    """
 
     def short(flags: Flags) -> Flags:
         return with_paths(flags, lambda name: Path(name).name if is_on_disk(name) else name)

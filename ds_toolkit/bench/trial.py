@@ -95,9 +95,10 @@ def _with_rows(suite: Suite, cell: Cell) -> Flags:
 
 
 def _made_up(lengths: list[rows.Lengths], vocabulary: int, is_encoder_decoder: bool, task: str | None) -> Flags:
-    """Write synthetic rows, and return the flag that trains on them.
+    """Write synthetic rows to a file, and return the `train_file` flag that names the file.
 
-    The rows and their `datasets` cache go into a temporary folder that the launcher deletes, not into the user's cache.
+    The file and its `datasets` cache go into a temporary folder that the launcher deletes, so that they do not fill the
+    user's cache.
     """
     folder = Path(tempfile.mkdtemp())
     use_cache_folder(folder)
@@ -105,9 +106,10 @@ def _made_up(lengths: list[rows.Lengths], vocabulary: int, is_encoder_decoder: b
 
 
 def describe_workloads(suite: Suite) -> dict[str, Any]:
-    """Return each workload's facts, such as its model size and its tokens and FLOPs per step. This runs on one rank.
+    """Return facts about each benchmarked model and its data, such as its size and its tokens and FLOPs per step.
 
-    A mistake that would fail a workload under every strategy and device count is reported here, once.
+    This runs on one rank before the timed runs. A mistake in a workload's flags or data is therefore reported once, and
+    not by every strategy and device count.
     """
     described = {}
     for name in suite.workloads:
@@ -143,7 +145,7 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
 
 
 def _forward_flops(model: Any, train: Rows) -> Any:
-    """Return the FLOPs of each row's forward pass, summed over the row's sequences."""
+    """Return the FLOPs of each row's forward pass, summed over its sequences, such as the two of a preference pair."""
     index = train.sequences
     return np.bincount(index.rows, forward_flops(model, index.sizes, train.learnt_by_sequence()))
 
@@ -187,9 +189,9 @@ def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:
 
 
 def describe_machine(suite: Suite, precisions: list[str]) -> dict[str, Any]:
-    """Measure the devices and their links, on the suite's largest number of ranks.
+    """Measure the devices' matmul speed and all-reduce bandwidth, with the largest number of ranks in the benchmark.
 
-    Also compile DeepSpeed's ops now, so that compiling does not count against a measured run's time limit.
+    Also compile DeepSpeed's ops now, so that compiling does not count against a timed run's time limit.
     """
     with init_rank(Settings(use_cpu=not suite.on_gpus, do_train=True, strategy="ddp")) as context:
         for strategy in (PRESETS[name] for name in suite.strategies if name in PRESETS and PRESETS[name].offloads):
@@ -222,7 +224,10 @@ def _generation_seconds(trainer: StepTrainer, row_count: int, beams: int) -> flo
 
 
 def peak_at_batch(suite: Suite, cell: Cell, workload: dict[str, Any], batch: int, memory_limit: str | None) -> int:
-    """Return the highest peak memory of any rank in a worst-case step: several full micro-batches of longest rows."""
+    """Train briefly with the per-device batch size `batch`, and return the highest peak memory of any rank, in bytes.
+
+    The measured step is the worst case: it has several full micro-batches, and every row has the maximum length.
+    """
     preset = PRESETS.get(cell.strategy, Strategy())
     micro_batches = max(2, replace(preset, group_size=cell.devices).least_micro_batches)
     per_replica = suite.workloads[cell.workload].get(preset.size_flag, cell.devices)
@@ -238,8 +243,13 @@ def peak_at_batch(suite: Suite, cell: Cell, workload: dict[str, Any], batch: int
     if is_made_up:
         flags = without_sources(flags)
         flags |= _made_up(lengths, workload["vocabulary"], workload["is_encoder_decoder"], workload["task"])
-    flags |= {"per_device_train_batch_size": batch, "global_batch_size": step_rows, "max_steps": 2}
-    flags |= {"train_sampling_strategy": "sequential", "memory_limit": memory_limit}
+    flags |= {
+        "per_device_train_batch_size": batch,
+        "global_batch_size": step_rows,
+        "max_steps": 2,
+        "train_sampling_strategy": "sequential",
+        "memory_limit": memory_limit,
+    }
 
     def longest_rows(rows: Rows) -> Rows:
         return rows.select(np.full(2 * step_rows, rows.sizes().sum(axis=1).argmax()))

@@ -22,19 +22,26 @@ _RESTORED_FLAGS = FLAGS.keys() - {"source_lang", "target_lang"}
 
 
 def data_settings(settings: Settings) -> dict[str, Any]:
-    """Return the flags that decide a row's tokens, with the values that the task has resolved."""
+    """Return the name and value of each flag that affects how a row is tokenised, including the length limits."""
     lengths = {"max_length": settings.max_length, "max_target_length": settings.max_target_length}
     return settings.values_with(Fact.TOKENS) | lengths
 
 
 def encoding_record(task: Task) -> dict[str, Any]:
-    """Return a checkpoint's record of tokenisation: the data flags, and whether the model's prompt format was used."""
+    """Return a description of how the run tokenises its rows, to be stored in a checkpoint.
+
+    "settings" has the flags that affect tokens. "inherits_format" says whether the run uses a prompt format (such as a
+    system prompt) that was saved with the starting model.
+    """
     inherits_format = bool(task.encoder.prompting and task.encoder.prompting.stored.prompt_kind)
     return {"settings": data_settings(task.settings), "inherits_format": inherits_format}
 
 
 def with_checkpoint_defaults(settings: Settings, source: ModelSource, checkpoint: Checkpoint) -> Settings:
-    """Return the settings with the checkpoint's task, data flags and learning rate, unless the command gives them."""
+    """Return the settings for a resumed run, with unset flags filled in from the checkpoint.
+
+    This covers the task, the learning rate and the flags that affect tokenisation.
+    """
     run = checkpoint.state["run"]
     if record := checkpoint.state.get("data"):
         recorded = {name: value for name, value in record.get("settings", {}).items() if name in _RESTORED_FLAGS}
@@ -74,7 +81,10 @@ def why_tokens_differ(checkpoint: Checkpoint, record: dict[str, Any]) -> str:
 
 
 def has_same_raw_rows(checkpoint: Checkpoint, record: dict[str, Any], order: StepOrder) -> bool:
-    """Return whether the run has the checkpoint's raw rows, and so can resume at the same row despite new tokens."""
+    """Return whether this run's rows, before tokenisation, are the same as those of the checkpoint's run.
+
+    If so, the run can resume at the same row even though the rows are now tokenised differently.
+    """
     state = checkpoint.state
     if earlier := state.get("data"):
         return bool(earlier["raw_rows"] == record["raw_rows"])

@@ -1,7 +1,9 @@
 """Export a checkpoint, a finished run or an adapter as a plain Hugging Face model, in one process."""
 
+import random
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -9,13 +11,16 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers import AutoConfig
 
 from ds_toolkit.checkpoints.finished import stored_record
 from ds_toolkit.checkpoints.folders import open_verified
 from ds_toolkit.checkpoints.local_paths import remove_local_paths
-from ds_toolkit.checkpoints.model.merging import fraction_after_rounding, unload_adapter
 from ds_toolkit.checkpoints.model.model_files import unpack, write_model_metadata, write_weights
 from ds_toolkit.checkpoints.model.read_back import WrongWeightsError
 from ds_toolkit.checkpoints.output_folder import ADAPTER_CONFIG, CHOOSE_ANOTHER, CONFIG
@@ -27,7 +32,7 @@ from ds_toolkit.errors import ToolkitError, UserError, explaining_os_errors
 from ds_toolkit.models import four_bit
 from ds_toolkit.models.inspect.meta_model import meta_model
 from ds_toolkit.models.load.build import DTYPES, build_model, is_adapter
-from ds_toolkit.models.load.lora import adapts_tied_weights
+from ds_toolkit.models.load.lora import active_layer, adapts_tied_weights
 from ds_toolkit.models.source import ModelSource, loading, open_model
 from ds_toolkit.models.stored.files import find_file
 from ds_toolkit.models.stored.sentence import MODULES
@@ -37,6 +42,8 @@ from ds_toolkit.utils.notices import notify
 
 # A merged model keeps its base's dtype only if this fraction of the adapter's update survives the rounding.
 _MIN_FRACTION_AFTER_ROUNDING = 0.9
+# The number of LoRA layers on which that fraction is measured.
+_SAMPLED_LAYERS = 16
 # The files that sentence-transformers saves beside a model to which it adds no layers, such as a cross-encoder. They
 # include the model's prompts.
 _SENTENCE_TRANSFORMERS_FILES = (MODULES, "sentence_bert_config.json", "config_sentence_transformers.json")
@@ -50,10 +57,13 @@ def export(
     base: str | None = None,
     write_card: Callable[[Path], None] = lambda _: None,
 ) -> None:
-    """Write the model `name` to `output_dir` as a plain model, and read the files back to check them.
+    """Write the model `name` to `output_dir` as a plain Hugging Face model, and read the files back to check them.
 
-    `base` says whether a QLoRA adapter is merged into the "dequantized" or the "original" base weights. `write_card` is
-    called with the staging folder once the model is complete, before that folder is renamed to `output_dir`.
+    An adapter is merged into its base model. For a QLoRA adapter, `base` chooses between the "dequantized" and the
+    "original" base weights.
+
+    The files go into a temporary folder, which is renamed to `output_dir` at the end. `write_card` is called with that
+    folder just before the rename, to add a model card.
     """
     if output_dir.exists() and (not output_dir.is_dir() or any(output_dir.iterdir())):
         raise UserError(f"{output_dir} exists and is not an empty folder. Choose another --output_dir.")
@@ -114,8 +124,8 @@ def _export_model(
 ) -> None:
     """Write the model at `location` into `folder`, merging its adapter if it has one.
 
-    `name` is the user's name for the model. It differs from `location` for a checkpoint, which was unpacked into a
-    temporary folder. Weights are loaded in their stored dtype, so they stay memory-mapped and take no memory.
+    `name` is the path or hub name that the user gave. If `name` is a checkpoint, `location` is the temporary folder
+    into which it was unpacked. Weights are loaded in their stored dtype, so they stay memory-mapped and take no memory.
     """
     settings = Settings(model_name_or_path=location, trust_remote_code=trust_remote_code)
     source = open_model(settings)
@@ -141,7 +151,7 @@ def _export_model(
             raise UserError(
                 f"{name} adapts embeddings that several layers share, and cannot be merged. Use it unmerged."
             )
-        model, unmerged = unload_adapter(model)
+        model, unmerged = _unload_adapter(model)
     write_model_metadata(folder, model, source)
     _copy_prompting_files(source, folder)
     first_names: dict[Tensor, str] = {}
@@ -166,6 +176,39 @@ def _export_model(
         raise WrongWeightsError(f"the adapter of {paths.get(layer, type(layer).__name__)} was not merged")
 
 
+def _unload_adapter(model: Any) -> tuple[Any, dict[nn.Module, list[Any]]]:
+    """Remove the adapter from a peft model, so that the caller can merge the adapter one layer at a time.
+
+    Return the base model, and a dict from each adapted base layer to the adapter layers that must be merged into it.
+    """
+    was_tied = bool(
+        model.get_output_embeddings() and model.all_tied_weights_keys and not model.config.is_encoder_decoder
+    )
+    unties = adapts_tied_weights(model)
+    tuners: list[Any] = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+    for module in model.modules():
+        if isinstance(module, ModulesToSaveWrapper):
+            # Keep the trained copy. `unload` would restore the untrained layer, such as a classifier's random head.
+            module.original_module = active_layer(module)
+    plain = model.unload()
+    head = plain.get_output_embeddings()
+    if unties:
+        # Untie the output head. In a shared matrix, the embeddings' update and the head's update would each affect
+        # both.
+        head.weight = nn.Parameter(head.weight.detach().clone())
+    # The embeddings and the head are also untied if the adapter trained a copy of either.
+    if was_tied and head.weight is not plain.get_input_embeddings().weight:
+        plain.config.tie_word_embeddings = plain.config.get_text_config().tie_word_embeddings = False
+    unmerged: dict[nn.Module, list[Any]] = defaultdict(list)
+    for tuner in tuners:
+        if isinstance(tuner, TrainableTokensLayer):
+            # This layer overwrites rows instead of adding to them, so merging it twice into a tied weight is safe.
+            tuner.float().merge()
+        else:
+            unmerged[tuner.get_base_layer()].append(tuner)
+    return plain, unmerged
+
+
 def _precision_of_run(name: str) -> str | None:
     """Return the training precision of a checkpoint or a run's folder, or None if the toolkit did not write it."""
     if is_checkpoint(name):
@@ -174,10 +217,14 @@ def _precision_of_run(name: str) -> str | None:
 
 
 def _merged_dtype(model: Any, stored: torch.dtype) -> torch.dtype:
-    """Return the base's stored dtype, or fp32 if that dtype would round away too much of the adapter's update."""
+    """Choose the dtype in which to export a model whose base weights are stored in the dtype `stored`.
+
+    The result is `stored`, unless rounding the merged weights to it would lose too much of the adapter's update. In
+    that case the result is fp32.
+    """
     if stored == torch.float32 or not is_adapter(model):
         return stored
-    if (fraction := fraction_after_rounding(model, stored)) >= _MIN_FRACTION_AFTER_ROUNDING:
+    if (fraction := _fraction_after_rounding(model, stored)) >= _MIN_FRACTION_AFTER_ROUNDING:
         return stored
     name = str(stored).removeprefix("torch.")
     notify(
@@ -187,8 +234,29 @@ def _merged_dtype(model: Any, stored: torch.dtype) -> torch.dtype:
     return torch.float32
 
 
+@torch.no_grad()
+def _fraction_after_rounding(model: Any, dtype: torch.dtype) -> float:
+    """Return the fraction of a LoRA adapter's update that survives rounding the merged weights to `dtype`.
+
+    A small update can be lost, because the updated weight is rounded back to the base weight. The fraction is the
+    projection of the rounded update onto the exact update, measured on a random sample of the layers.
+    """
+    layers: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    surviving = total = 0.0
+    for layer in random.Random(0).sample(layers, min(len(layers), _SAMPLED_LAYERS)):
+        weight = layer.get_param() if hasattr(layer, "get_param") else layer.get_base_layer().weight
+        change = layer.get_delta_weight(model.active_adapter).float()
+        rounded = (weight + change).to(dtype).float() - weight.to(dtype)
+        surviving += float((rounded * change).sum())
+        total += float(change.square().sum())
+    return surviving / total if total else 1.0
+
+
 def _copy_prompting_files(source: ModelSource, folder: Path) -> None:
-    """Copy the files with prompts and chat templates that neither the model nor its tokenizer saves."""
+    """Copy the source model's sentence-transformers configs and its chat_template.json into the export folder.
+
+    These files hold prompts and chat templates that `save_pretrained` of the model and the tokenizer does not write.
+    """
     location = str(source.adapter or source.weights)
     names = [*_SENTENCE_TRANSFORMERS_FILES] if not source.sentence else []
     if not (folder / "chat_template.jinja").exists():
@@ -200,15 +268,19 @@ def _copy_prompting_files(source: ModelSource, folder: Path) -> None:
 
 
 def _refuse_dequantised(name: str, base: str | None) -> None:
-    """Refuse `--base dequantized` for a model that was never in 4 bits. `--base original` is harmless there."""
+    """Refuse `--base dequantized`. This is called for a model that was not trained on 4-bit base weights.
+
+    `--base original` is accepted, because such a model's base has its original weights anyway.
+    """
     if base == "dequantized":
         raise UserError(f"{name} was not trained on a base in 4 bits. Drop --base.")
 
 
 def _with_base(source: ModelSource, base: str | None) -> ModelSource:
-    """Return the model source set to load the base weights that `base` asks for: dequantised or original.
+    """Choose the base weights into which a QLoRA adapter is merged, and return a `ModelSource` that loads them.
 
-    A notice tells the user which of the two is used.
+    By default they are the 4-bit weights, dequantised. If `base` is "original", they are the weights from before
+    quantisation. A notice tells the user which weights are used.
     """
     assert source.quantisation
     if base != "original":

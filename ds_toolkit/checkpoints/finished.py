@@ -33,7 +33,10 @@ class FinishedRun(NamedTuple):
 def finished_run(
     folder: Path, settings: Settings, identity: dict[str, Any], checkpoint: Checkpoint
 ) -> FinishedRun | None:
-    """Return the folder's finished run, or None if resuming this checkpoint with these settings would do new work."""
+    """Return the results of the run that has finished in `folder`, if this command would only repeat that run.
+
+    Return None if no run has finished there, or if the settings ask for new work, such as more steps.
+    """
     record = stored_record(folder)
     if not record or not any((folder / name).exists() for name in (CONFIG, ADAPTER_CONFIG)):
         return None

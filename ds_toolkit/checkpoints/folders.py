@@ -1,4 +1,4 @@
-"""Manage a run's `checkpoint-N` folders: find the latest, set damaged checkpoints aside, and delete old ones."""
+"""Manage a run's `checkpoint-N` folders: find the latest, rename damaged checkpoints, and delete old checkpoints."""
 
 import shutil
 from pathlib import Path
@@ -23,7 +23,10 @@ def steps_in(folder: Path) -> list[int]:
 
 
 def complete_steps_in(folder: Path) -> list[int]:
-    """Return the step numbers of the complete checkpoints. File sizes are checked, and checksums are not."""
+    """Return the step numbers of the folder's checkpoints that have all their files, oldest first.
+
+    Only the files' sizes are checked, not their checksums.
+    """
     return [step for step in steps_in(folder) if not Checkpoint(path_of(folder, step)).damage()]
 
 
@@ -47,9 +50,10 @@ def find_latest(folder: Path, world: World) -> Checkpoint | None:
 
 
 def set_aside_later_checkpoints(folder: Path, resumed_step: int) -> None:
-    """Delete a killed run's temporary folders, and rename the checkpoints that are newer than the resumed one.
+    """Clean up the output folder before training continues from `resumed_step`.
 
-    The newer checkpoints were found damaged, and the resumed run will write new checkpoints under their names.
+    Temporary folders that a killed run left behind are deleted. Checkpoints of later steps, which were found damaged,
+    are renamed, because the resumed run will write new checkpoints under their names.
     """
     for pattern in _LEFTOVERS:
         for path in folder.glob(pattern):
@@ -59,7 +63,7 @@ def set_aside_later_checkpoints(folder: Path, resumed_step: int) -> None:
 
 
 def prune(folder: Path, limit: int | None, best_step: int | None) -> None:
-    """Delete all but the newest `limit` complete checkpoints. The best step's checkpoint is always kept."""
+    """Delete all but the newest `limit` complete checkpoints. The checkpoint of `best_step` is always kept."""
     if limit is None or limit <= 0:
         return
     for step in complete_steps_in(folder)[:-limit]:

@@ -63,7 +63,10 @@ class Repository:
         return cls(name, settings.hub_revision)
 
     def push(self, folder: Path, files: list[Path], card: Path, message: str) -> str:
-        """Upload these files of the folder, with local paths removed from them, and return the commit's URL."""
+        """Upload `files` from `folder`, with the model card, in one commit. Return the commit's URL.
+
+        Paths on this machine are removed from the content of the uploaded JSON files.
+        """
         api, remedy = HfApi(), f"The model is whole in {folder}. Upload it with `hf upload`."
         with (
             _explaining_hub_errors(ToolkitError, f"Cannot push to {self.name}", remedy),

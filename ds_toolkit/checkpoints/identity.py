@@ -1,6 +1,7 @@
-"""Record what a resumed run must have in common with its checkpoint (the run's identity), and find changes in it.
+"""Check that a resumed run is the same run as the one that wrote the checkpoint.
 
-The strategy, the devices and the precision are not part of the identity, so a resumed run may change them.
+Each checkpoint stores the run's identity: a dict of its hyperparameters, models, rows and seeds. The strategy, the
+devices and the precision are not part of the identity, so a resumed run may change them.
 """
 
 import inspect
@@ -31,7 +32,10 @@ _MAY_CHANGE = ("code", "hub_commits")
 def run_identity(
     settings: Settings, task: Task, rows_digest: str, row_order_seed: int | None, file_scheduler: Any
 ) -> dict[str, Any]:
-    """Return the run's identity as JSON values: its hyperparameters, models, user code, rows and seeds."""
+    """Return a JSON description of the run's hyperparameters, models, user code, rows and seeds.
+
+    This description is called the run's identity. Checkpoints store it, so that a resumed run can detect changes.
+    """
     kept = Fact.CHECKED | Fact.FIXED
     identity = {name: getattr(TrainingArguments, name, None) for name in flags_with(kept)} | settings.values_with(kept)
     models = _stored_models(settings, task)
@@ -56,7 +60,11 @@ def run_identity(
 
 
 def _stored_models(settings: Settings, task: Task) -> dict[str, ModelSource]:
-    """Return the sources of the model and of its teacher or reference model, by their keys in the identity."""
+    """Return the `ModelSource` of the trained model, and of its teacher or reference model if it has one.
+
+    The trained model has the key "model", and is left out if it has no path or hub name. A teacher or reference model
+    has the name of its flag as key.
+    """
     models = {"model": task.source} if task.source.name else {}
     return models | {
         flag: task.second_model.source for flag in _SECOND_MODELS if task.second_model and settings.value(flag)
@@ -89,10 +97,11 @@ def with_pinned_commits(checkpoint: Checkpoint, settings: Settings) -> Settings:
 def upgraded_identity(
     checkpoint: Checkpoint, identity: dict[str, Any], settings: Settings, task: Task
 ) -> dict[str, Any]:
-    """Return the checkpoint's run identity, converted to the form that this release records.
+    """Return the description of the run that is stored in the checkpoint, converted to this release's format.
 
-    A model that was recorded by an earlier release's checksum counts as unchanged if that checksum still matches. A
-    value that the checkpoint did not record is taken from this run, so it never counts as changed.
+    `identity` is the description of the current run. Earlier releases computed a model's checksum differently, so a
+    model counts as unchanged if the old method still gives the stored value. A flag that the checkpoint did not store
+    counts as having had its default. Any other missing value is copied from `identity`, so that it is not a change.
     """
     # A flag that was added after the checkpoint was written counts as having had its default value. --task is the
     # exception, because the task was inferred, and a different task would change the digest of the rows.
@@ -117,10 +126,12 @@ def edited_code(checkpoint: Checkpoint, identity: dict[str, Any]) -> list[str]:
 def check_resume_changes(
     checkpoint: Checkpoint, identity: dict[str, Any], data: dict[str, Any], is_allowed: bool
 ) -> list[str]:
-    """Return a description of each difference between this run's identity and the checkpoint's.
+    """Compare this run with the run that wrote the checkpoint, and return a phrase for each difference.
 
-    Any difference is refused unless `is_allowed`, and a change to a flag marked `Fact.FIXED` is always refused. The
-    checkpoint's identity must already be in this release's form. `data` is the job's record of its rows.
+    Any difference raises a `UserError` unless `is_allowed`. A change to a flag marked `Fact.FIXED` always raises.
+
+    `identity` describes this run, and `upgraded_identity` must already have converted the checkpoint's description.
+    `data` has this run's tokenisation flags and a checksum of its rows, to explain why the tokens differ.
     """
     if not checkpoint.state["resumable"]:
         raise UserError(

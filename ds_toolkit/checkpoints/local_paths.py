@@ -24,7 +24,7 @@ def is_local_path(text: str) -> bool:
 def without_local_paths(path: Path) -> bytes | None:
     """Return a JSON file's content without the entries that are local paths, or None if it has no such entries.
 
-    Loading does not need these entries, because each library looks for a model's files beside its config.
+    The model still loads without these entries, because libraries look for a model's files beside its config.
     """
     if path.suffix != ".json" or path.name in _VOCABULARIES:
         return None

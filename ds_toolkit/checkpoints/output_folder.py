@@ -1,4 +1,4 @@
-"""Name the files of an output folder, lock the folder, and refuse a folder in which a run would overwrite files."""
+"""Manage a run's output folder: define its file names, lock it, and refuse it if the run would overwrite files."""
 
 import os
 import tempfile
@@ -54,7 +54,10 @@ PROGRESS = (METRICS, COMPLETIONS, "checkpoint-*")
 
 
 def signed(card: str) -> str:
-    """Append a checksum line to a model card, which marks the card as the toolkit's until someone edits it."""
+    """Return a model card's text with a checksum of that text appended.
+
+    While the checksum still matches, the toolkit knows that nobody has edited the card, and may overwrite it.
+    """
     return f"{card}<!-- Written by ds_toolkit: {xxhash.xxh3_64_hexdigest(card.encode())} -->\n"
 
 
@@ -70,7 +73,10 @@ def card_names() -> Iterator[str]:
 
 
 def card_path(folder: Path) -> Path:
-    """Return the first path for a model card that is unused, or that holds an unedited card of the toolkit."""
+    """Return the path at which to write a model card without overwriting a user's file.
+
+    It is the first of README.md, model_card.md and so on that is missing or is an unedited card from the toolkit.
+    """
     return next(path for name in card_names() if not os.path.lexists(path := folder / name) or is_generated_card(path))
 
 
@@ -101,9 +107,10 @@ def remove_if_empty(folder: Path) -> None:
 
 @contextmanager
 def held(folder: Path) -> Iterator[None]:
-    """Create and lock an output folder for the block. The lock is also released if the process is killed.
+    """Create an output folder, and lock it against other runs for the `with` block.
 
-    Folders that were created here are removed again if they are still empty at the end.
+    The lock is also released if the process is killed. Folders that this function created are removed if they are still
+    empty at the end of the block.
     """
     refuse_overwrite(folder, (), CHOOSE_ANOTHER)
     with ExitStack() as undo:
@@ -115,7 +122,11 @@ def held(folder: Path) -> Iterator[None]:
 
 
 def locked(folder: Path, written: Path, flag: str) -> AbstractContextManager[object]:
-    """Lock `folder` against other runs. For messages, `written` is the run's output and `flag` the flag naming it."""
+    """Lock `folder` against other runs, and return a context manager that releases the lock.
+
+    `written` and `flag` are only for error messages. `written` is the path that the run writes, and `flag` is the
+    command-line flag that gave that path.
+    """
     with explaining_os_errors(f"Cannot lock {folder}", f"Choose another {flag}."):
         folder.mkdir(parents=True, exist_ok=True)
         with suppress(Timeout):

@@ -23,7 +23,11 @@ from ds_toolkit.errors import ToolkitError
 
 @dataclass(frozen=True)
 class Piece:
-    """A rectangle of one tensor. `row` and `column` give its top left corner in the full tensor's matrix."""
+    """A rectangular part of a tensor, which is the unit in which a checkpoint stores shards.
+
+    The full tensor is viewed as a matrix, with its first dimension as rows. `row` and `column` give the rectangle's top
+    left corner in that matrix.
+    """
 
     key: str
     row: int
@@ -31,14 +35,14 @@ class Piece:
     # A view of the rank's tensor, not a copy.
     matrix: Tensor
 
-    @property
-    def name(self) -> str:
-        return f"{self.key}@{self.row},{self.column}"
-
 
 @dataclass(frozen=True)
 class Window:
-    """The position of one rank's shard in the full tensor's matrix: its top left corner and its width."""
+    """Where one rank's shard lies in the full tensor.
+
+    The full tensor is viewed as a matrix, with its first dimension as rows. `row` and `column` give the shard's top
+    left corner in that matrix, and `width` is the shard's number of columns.
+    """
 
     whole_shape: tuple[int, ...]
     row: int
@@ -52,16 +56,21 @@ class Window:
         return cls(whole, 0, 0, math.prod(whole[1:]))
 
     def cut_from(self, whole: Tensor) -> Tensor:
-        """Return the part of the full tensor that begins at this shard, flattened.
+        """Return a flat tensor that starts with this rank's shard of the full tensor `whole`.
 
-        The part has the shard's columns of the tensor's matrix, in every row from the shard's first to the matrix's
-        last.
+        `whole` is viewed as a matrix, and the shard's columns are taken from the shard's first row onwards. The result
+        may continue past the end of the shard, because a `Window` does not store the shard's number of rows.
         """
         matrix = whole.reshape(-1, math.prod(self.whole_shape[1:]))
         return matrix[self.row :, self.column : self.column + self.width].reshape(-1)
 
     def pieces(self, key: str, flat: Tensor, start: int = 0) -> Iterator[Piece]:
-        """Cut `flat`, which holds the flattened shard's elements from index `start` on, into rectangles."""
+        """Cut a contiguous range of this flattened shard, such as a ZeRO partition, into rectangles.
+
+        The full tensor is viewed as a matrix, so the range makes at most three rectangles: the end of a row, some whole
+        rows, and the start of a row. `flat` holds the range's elements, and `start` is its offset in the flattened
+        shard.
+        """
         while flat.numel():
             row, column = divmod(start, self.width)
             rows, width = len(flat) // self.width, self.width
@@ -76,7 +85,7 @@ class Window:
 
 
 def write_pieces(path: Path, pieces: list[Piece]) -> dict[str, int | str]:
-    return write_tensor_dict(path, {piece.name: piece.matrix for piece in pieces})
+    return write_tensor_dict(path, {f"{piece.key}@{piece.row},{piece.column}": piece.matrix for piece in pieces})
 
 
 class _StoredPiece(NamedTuple):
@@ -87,7 +96,10 @@ class _StoredPiece(NamedTuple):
 
 
 class PieceReader:
-    """Reads any rectangle of a tensor, by assembling it from the rectangles stored in a checkpoint's shard files."""
+    """Reads tensors from a checkpoint's shard files, which store each tensor as rectangular parts of a matrix.
+
+    Any requested rectangle is assembled from the stored parts that overlap it.
+    """
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._stored: dict[str, list[_StoredPiece]] = defaultdict(list)
@@ -101,7 +113,11 @@ class PieceReader:
                     )
 
     def fill(self, piece: Piece) -> None:
-        """Fill the rectangle `piece` in place from the stored rectangles that overlap it, reading only the overlaps."""
+        """Read one rectangular part of a tensor from the checkpoint into `piece.matrix`.
+
+        The checkpoint may have divided the tensor differently, so every stored part that overlaps `piece` supplies some
+        elements. Only the overlaps are read from disk.
+        """
         height, width = piece.matrix.shape
         filled = 0
         for stored in self._stored[piece.key]:

@@ -1,4 +1,7 @@
-"""Supply the data defaults of releases up to ed0f5b4, whose checkpoints and journals did not record data settings."""
+"""Supply the defaults that the data flags, such as --max_length, had in releases up to commit ed0f5b4.
+
+Those releases did not store their data flags, so resuming their training runs or `generate` jobs needs these values.
+"""
 
 import math
 from typing import Any
@@ -15,9 +18,10 @@ _SOURCE_LENGTH, _TARGET_LENGTH, _COMPLETION_LENGTH = 512, 256, 512
 
 
 def released_defaults(settings: Settings, source: ModelSource, task: str | None = None) -> dict[str, Any]:
-    """Return the old default of each flag whose default has changed since, for `Settings.with_defaults`.
+    """Return the defaults that earlier releases used for the data flags whose defaults are different today.
 
-    `task` is the name of a training run's task, or None for `generate`.
+    The result is meant for `Settings.with_defaults`. `task` is the name of a training run's task, or None for
+    `generate`.
     """
     limit, defaults = source.position_limit, dict[str, Any]()
 

@@ -28,10 +28,10 @@ _PROBE_SECONDS = 5
 
 
 def prepare_output_dir(settings: Settings, world: World, cleanup: ExitStack) -> tuple[Path, Checkpoint | None]:
-    """Lock the output folder, and return it with the checkpoint to resume from, if any. All ranks call this.
+    """Lock the output folder, and return the folder and the checkpoint to resume from (or None). All ranks call this.
 
-    A folder in which the run would overwrite anything is refused. The lock is put on `cleanup`, so the caller must keep
-    that stack open until the run ends.
+    A folder in which the run would overwrite anything is refused. The lock is released when the `ExitStack` named
+    `cleanup` closes, so the caller must keep that stack open until the run ends.
     """
     if not settings.writes_files:
         return Path(cleanup.enter_context(tempfile.TemporaryDirectory())), None
@@ -48,8 +48,8 @@ def prepare_output_dir(settings: Settings, world: World, cleanup: ExitStack) -> 
         notify("torchrun has restarted the ranks.")
     if by_torchrun or restarted_folder():
         request = "latest" if not request or world.on_main(lambda: folders.complete_steps_in(folder)) else request
-    if settings.replace_run and not request and (aside := world.on_main(lambda: _set_run_aside(folder, settings))):
-        notify(f"Moved the earlier run to {aside}.")
+    if settings.replace_run and not request:
+        world.on_main(lambda: _set_run_aside(folder, settings))
     checkpoint = None
     if request == "latest":
         checkpoint = folders.find_latest(folder, world)
@@ -61,24 +61,27 @@ def prepare_output_dir(settings: Settings, world: World, cleanup: ExitStack) -> 
     return folder, checkpoint
 
 
-def _set_run_aside(folder: Path, settings: Settings) -> Path | None:
-    """Move an earlier run's files into a subfolder, and return it. Other files, such as data, stay where they are."""
+def _set_run_aside(folder: Path, settings: Settings) -> None:
+    """Move an earlier run's files into a new subfolder, for --replace_run. Other files, such as data, are not moved."""
     run_files = (output_folder.RUN, *PROGRESS, "*.safetensors", "pytorch_model*.bin")
-    if not any(path for pattern in run_files for path in folder.glob(pattern)):
-        return None
-    return _move_aside(folder, settings, (*RESULTS, *PROGRESS))
+    if any(path for pattern in run_files for path in folder.glob(pattern)):
+        notify(f"Moved the earlier run to {_move_aside(folder, settings, (*RESULTS, *PROGRESS))}.")
 
 
 def set_results_aside(folder: Path, settings: Settings) -> None:
-    """Move a finished run's model and results into a subfolder before the run trains on. Its checkpoints stay."""
+    """Move a finished run's model and results into a subfolder, so that further training does not overwrite them.
+
+    The run's checkpoints are not moved.
+    """
     if (folder / output_folder.RUN).exists():
         notify(f"Moved the finished run's model and results to {_move_aside(folder, settings, RESULTS)}.")
 
 
 def _move_aside(folder: Path, settings: Settings, patterns: tuple[str, ...]) -> Path:
-    """Move the files that match the patterns, the model's auxiliary files and its card into a new replaced-N folder.
+    """Move an earlier run's files into a new subfolder named replaced-N, and return that subfolder.
 
-    A file that one of this run's flags names is an input, and stays.
+    This moves the files that match `patterns`, the model's auxiliary files such as its vocabulary, and the model card.
+    A file that one of the current run's flags names is not moved, because the current run needs to read it.
     """
     values = (item for value in settings.as_dict().values() for item in (value if isinstance(value, list) else [value]))
     inputs = {os.path.realpath(value) for value in values if isinstance(value, str) and os.path.exists(value)}
@@ -98,7 +101,10 @@ def _move_aside(folder: Path, settings: Settings, patterns: tuple[str, ...]) -> 
 
 
 def record_launch(folder: Path, world: World) -> None:
-    """Record this run's torchrun agents, so that ranks restarted by them resume from the latest checkpoint."""
+    """Write the ids of this run's torchrun agent processes to a file in the output folder.
+
+    If an agent later restarts its ranks, they find the agent's id in that file, and resume from the latest checkpoint.
+    """
     agents = set(world.gather(_torchrun_agent())) - {""}
     if agents and world.is_main:
         with (folder / LAUNCHES).open("a") as file:
@@ -108,8 +114,8 @@ def record_launch(folder: Path, world: World) -> None:
 def _torchrun_agent() -> str:
     """Return an id of the torchrun agent process that started this rank, or "" if torchrun did not start it.
 
-    Seeing the same id again shows a restart. torchrun's restart count cannot, because it leaves out the restarts caused
-    by a machine joining or leaving.
+    If the output folder already lists this id, the agent has restarted its ranks. torchrun's own restart count is not
+    used for this, because it leaves out the restarts caused by a machine joining or leaving.
     """
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return ""
@@ -123,7 +129,10 @@ def _has_run_in(folder: Path, agents: set[str]) -> bool:
 
 
 def _choose_and_lock_folder(settings: Settings, agents: set[str], cleanup: ExitStack) -> Path:
-    """Choose the output folder, and lock it."""
+    """Choose the output folder, and lock it until `cleanup` closes.
+
+    A restarted run keeps its earlier folder. Any other run uses --output_dir, or else a new folder under runs/.
+    """
     if inherited := restarted_folder():
         folder = inherited
     elif settings.output_dir:

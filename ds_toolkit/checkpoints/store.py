@@ -40,14 +40,17 @@ class Checkpoint:
 
     @classmethod
     def unfinished(cls, path: Path, state: dict[str, Any]) -> "Checkpoint":
-        """Open a checkpoint that is still being written: its shard files exist, but its manifest does not yet."""
+        """Open a checkpoint that is still being written. Its shard files exist, but its JSON files do not yet.
+
+        `state` is used in place of state.json.
+        """
         checkpoint = cls(path)
         checkpoint.state, checkpoint.files = state, {shard.name: {} for shard in path.glob("shard-*")}
         return checkpoint
 
     @cached_property
     def files(self) -> Files:
-        """The size and checksum of each file, from the manifest."""
+        """The size and checksum of each of the checkpoint's files, as listed in checkpoint.json."""
         manifest = json.loads((self.path / MANIFEST).read_text())
         if manifest["format_version"] > FORMAT_VERSION:
             raise UserError(f"{self.path} was written by a newer ds_toolkit. Upgrade to read it.")
@@ -66,7 +69,10 @@ class Checkpoint:
 
     @cached_property
     def tensor_specs(self) -> dict[str, dict[str, TensorSpec]]:
-        """The shape and dtype of each stored tensor, by parameter name and then by kind."""
+        """The shape and dtype of each stored tensor, as `tensor_specs[parameter name][kind]`.
+
+        The kind is "weight" for the parameter itself, or the name of an optimizer state, such as "exp_avg".
+        """
         return {
             name: {kind: TensorSpec(tuple(shape), getattr(torch, dtype)) for kind, (shape, dtype) in kinds.items()}
             for name, kinds in self.state["tensors"].items()
@@ -78,7 +84,7 @@ class Checkpoint:
 
     @property
     def description(self) -> list[Path]:
-        """The model's config, tokenizer and other files without weights, relative to the checkpoint's folder."""
+        """The paths of the model's config, tokenizer and similar files, relative to the checkpoint's folder."""
         return [Path(name) for name in self.files if name != STATE and not name.startswith("shard-")]
 
     def read(self, name: str, kind: str = WEIGHT) -> Tensor:
@@ -90,9 +96,10 @@ class Checkpoint:
         return whole
 
     def damage(self, checksummed: slice = slice(0)) -> str | None:
-        """Describe the first missing or damaged file, or return None if there is none.
+        """Describe the checkpoint's first missing or damaged file, or return None if there is none.
 
-        All file sizes are checked. Checksums are checked for the `checksummed` slice of the sorted file names.
+        The size of every file is checked. Checksums are verified only for the files that the slice `checksummed`
+        selects from the sorted list of file names. By default it selects none.
         """
         # A read error may be temporary, so it stops the command and does not count as damage.
         with explaining_os_errors(f"Cannot read {self.path}", "Check its disk and permissions."):
@@ -122,7 +129,7 @@ class Checkpoint:
     def move_to(self, target: Path) -> Path:
         """Rename the checkpoint's folder to `target`, and return that path.
 
-        A folder that is already at `target` is first renamed by `set_aside`.
+        If a folder already exists at `target`, it is first renamed to set-aside-N-NAME, so that nothing is overwritten.
         """
         if target.exists():
             set_aside(target)
@@ -131,7 +138,7 @@ class Checkpoint:
 
 @contextmanager
 def writing(what: str, folder: Path) -> Iterator[None]:
-    """Turn an `OSError`, such as a full disk, into a message that says how to resume."""
+    """In the `with` block, turn an `OSError`, such as a full disk, into an error that says how to resume training."""
     try:
         yield
     except OSError as error:
@@ -157,7 +164,7 @@ def staging(partial: Path) -> Iterator[Path]:
 
 
 def set_aside(path: Path) -> Path:
-    """Rename a folder to set-aside-N-NAME, and return the new path.
+    """Rename a folder to set-aside-N-NAME so that its name is free for a new checkpoint, and return the new path.
 
     The folder is not deleted, because it may be another program's checkpoint, or a checkpoint that can be repaired.
     """
@@ -171,10 +178,10 @@ def write_checkpoint(
     write_shards: Callable[[Path], tuple[Files, Any]],
     describe: Callable[[Path, list[Any]], dict[str, Any]],
 ) -> Checkpoint:
-    """Write a checkpoint from all ranks. The folder is renamed to `path` only once it is complete and synced to disk.
+    """Write a checkpoint from all ranks into a temporary folder, and rename it to `path` once it is safely on disk.
 
-    Every rank runs `write_shards`, which returns the rank's files and a report. Rank 0 then calls `describe` with all
-    ranks' reports, and writes the returned dict as state.json.
+    Every rank runs `write_shards`, which writes the rank's files. It returns their sizes and checksums, and any value
+    that rank 0 needs. Rank 0 then calls `describe` with the list of those values, and writes the result as state.json.
     """
     partial = partial_path(path)
     explained = writing("a checkpoint", path.parent)

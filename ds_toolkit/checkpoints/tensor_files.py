@@ -54,9 +54,9 @@ class TensorSpec(NamedTuple):
 
 
 def write_tensors(path: Path, specs: Mapping[str, TensorSpec], tensors: Iterable[Tensor]) -> dict[str, int | str]:
-    """Write a safetensors file, and return its `fingerprint`.
+    """Write a safetensors file one tensor at a time, and return the file's size and checksum.
 
-    `tensors` must come in the order of `specs`. Each tensor is cast to the dtype in its spec.
+    `tensors` must come in the order of `specs`. Each tensor is cast to the dtype that `specs` gives for it.
     """
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     size = 0
@@ -83,7 +83,7 @@ def write_tensors(path: Path, specs: Mapping[str, TensorSpec], tensors: Iterable
 
 
 def write_tensor_dict(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, int | str]:
-    """Write tensors that are already in memory as a safetensors file, and return its `fingerprint`."""
+    """Write tensors that are already in memory as a safetensors file, and return the file's size and checksum."""
     # Write the widest dtypes first, so that every tensor is aligned in the file.
     ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
     return write_tensors(path, {name: TensorSpec.of(tensor) for name, tensor in ordered.items()}, ordered.values())
@@ -98,14 +98,15 @@ def byte_chunks(tensor: Tensor, dtype: torch.dtype) -> Iterator[memoryview]:
 
 
 def fingerprint(path: Path) -> dict[str, int | str]:
-    """Return a file's size and checksum, as a checkpoint's manifest records them."""
+    """Return a file's size and checksum, in the form in which checkpoint.json lists them."""
     return {"bytes": path.stat().st_size, "xxh3_128": checksum(path)}
 
 
 def sync(*paths: Path) -> None:
-    """Flush files, or the entries of folders, to the disk.
+    """Flush these files or folders to the disk with `fsync`.
 
-    Without this, a power cut could keep a folder's rename and lose the content of its files.
+    Call this before renaming a finished folder. Otherwise, after a power cut, the folder could have its final name
+    while its files have lost their content.
     """
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)

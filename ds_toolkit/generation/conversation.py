@@ -28,7 +28,7 @@ from ds_toolkit.utils.text import printable
 
 
 def run(context: RunContext, request: Request) -> dict[str, Any]:
-    """Answer each line of standard input, until it ends."""
+    """Run `ds-toolkit chat`: answer each line of standard input, until /exit or the end of the input."""
     if context.world.size > 1:
         raise UserError("`chat` is one process, which spreads the model over its GPUs. Start it without a launcher.")
     with ExitStack() as cleanup:

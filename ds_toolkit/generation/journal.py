@@ -1,6 +1,6 @@
-"""Store generated texts until the output file is written.
+"""The journal: a folder that keeps the texts that `generate` has finished, until the output file is written.
 
-Each rank appends to its own file. An interrupted job resumes from these files.
+Each rank appends to its own file in the folder. An interrupted job resumes from these files.
 """
 
 import json
@@ -25,7 +25,10 @@ _JOB = "job.json"
 
 
 class Entry(NamedTuple):
-    """The location of a text in the journal's files, so that the text need not stay in memory."""
+    """The file and offset at which a generated text is stored, with the text's checksum and finish reason.
+
+    Keeping this in place of the text means that the texts need not stay in memory.
+    """
 
     file: Path
     offset: int
@@ -35,7 +38,7 @@ class Entry(NamedTuple):
 
 
 class Journal:
-    """The texts generated so far, in a folder beside the output file."""
+    """Stores the texts generated so far in a folder beside the output file, so that an interrupted job can resume."""
 
     def __init__(self, output: Path) -> None:
         self.output, self.folder = output, output.with_name(f"{output.name}.partial")
@@ -46,7 +49,10 @@ class Journal:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Lock the journal for the block. Call this on one rank only."""
+        """Lock the journal's folder against other runs for the `with` block. Call this on one rank only.
+
+        Afterwards the folder is deleted if the output file was written, or if no text was generated.
+        """
         if self.output.exists():
             raise UserError(f"{self.output} exists, and stays untouched. Choose another --output_file.")
         with locked(self.folder, self.output, "--output_file"):
@@ -59,7 +65,10 @@ class Journal:
                     shutil.rmtree(self.folder, ignore_errors=True)
 
     def earlier_job(self) -> dict[str, Any]:
-        """Return the record of an interrupted job (see `resuming.job_record`), or an empty dict."""
+        """Return the settings and checksums that an interrupted job stored in this folder, or {} if there are none.
+
+        `resuming.job_record` defines the content.
+        """
         return dict(json.loads((self.folder / _JOB).read_bytes())) if (self.folder / _JOB).exists() else {}
 
     def date_recorded(self) -> date:
@@ -74,7 +83,7 @@ class Journal:
                 file.write(json_line([*sample, *output], ensure_ascii=True))
 
     def catch_up(self) -> None:
-        """Add the lines that any rank has written since the last call to `entries`."""
+        """Read the lines that the ranks have appended since the last call, and index each line's text in `entries`."""
         for path in sorted(self.folder.glob("*.jsonl")):
             with path.open("rb") as file:
                 offset = file.seek(self._read_to.get(path, 0))
@@ -89,7 +98,10 @@ class Journal:
                 self._read_to[path] = offset
 
     def publish(self, lines: Iterable[tuple[dict[str, Any], Sample]]) -> None:
-        """Write the output file atomically. Each line has the given fields, and its sample's text."""
+        """Write the output file atomically, with one JSON line for each (fields, sample) pair in `lines`.
+
+        A line has the pair's fields, plus the text and the finish reason that were stored for its sample.
+        """
         unfinished = self.folder / "output"
         with ExitStack() as opened:
             files: dict[Path, BinaryIO] = {path: opened.enter_context(path.open("rb")) for path in self._read_to}

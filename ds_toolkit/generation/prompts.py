@@ -1,4 +1,4 @@
-"""Build a job whose rows are the prompts of a request."""
+"""Load and tokenise the prompts of `generate` or `chat`, and build the `Job` that holds them as its rows."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,9 +28,9 @@ from ds_toolkit.train.job import Job
 
 
 def _prompting_task(source: ModelSource, settings: Settings, world: World, has_bare_prompts: bool) -> Task:
-    """Return the model's task, which formats prompts as they were formatted in training.
+    """Return the task object for this model, which formats prompts as they were formatted in training.
 
-    `has_bare_prompts` says that the prompts are texts given with --prompt or from Python, and not read from a file.
+    `has_bare_prompts` is true if the prompts were given with --prompt or from Python, and false if they are in a file.
     """
     if has_bare_prompts and PromptFormat.stored_in(source).prompt_kind == "chat":
         # Use the chat template even if the model was trained on plain rows as well as chats.
@@ -48,7 +48,10 @@ def prompt_job(
     world: World,
     converses: bool = False,
 ) -> Job:
-    """Build the job. With `converses`, the job is for `chat`, and is set up for images if the model takes them."""
+    """Build the `Job` for generation, which holds the model's task and the tokenised prompts.
+
+    `converses` is true for `ds-toolkit chat`. The job is then set up for images if the model accepts them.
+    """
     model, is_bare = open_model(settings), prompts is not None or request.prompt is not None
     if not model.head.generates or model.is_encoder:
         raise UserError(

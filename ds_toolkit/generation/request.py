@@ -62,12 +62,11 @@ def read_request(flags: dict[str, Any]) -> tuple[Request, Settings]:
     search = {name: options.pop(name) for name in SEARCH if name in options}
     request = Request(**options, search=search)
     _check(request, options)
-    shared = typed_values({name: value for name, value in flags.items() if name in SHARED})
+    shared = typed_values({name: value for name, value in flags.items() if name in SHARED}) | {"do_train": False}
     if not shared.get("model_name_or_path"):
         raise UserError("Name the model with --model_name_or_path.")
     if shared.get("strategy") not in _STRATEGIES:
         raise UserError(f"--strategy {shared['strategy']} is for training. Drop it, or use mp, pipeline or zero3.")
-    shared["do_train"] = False
     if "max_new_tokens" in search:
         shared["generation_max_length"] = search["max_new_tokens"]
     if "batch_size" in options:

@@ -1,4 +1,8 @@
-"""Record everything that a journal's texts depend on, and check that a resumed job has not changed any of it."""
+"""Check that a resumed `generate` job is the same job as the interrupted one.
+
+A job keeps its finished texts in a folder, called the journal. Everything that those texts depend on is recorded there
+too, and is compared when the job resumes.
+"""
 
 import json
 from typing import Any
@@ -29,9 +33,9 @@ _RELEASED_NEW_TOKENS = 256
 
 
 def settings_for(journal: Journal, settings: Settings, world: World) -> Settings:
-    """Return the settings for resuming an interrupted job.
+    """Return the settings with which to resume an interrupted `generate` job, or `settings` if there is no such job.
 
-    A flag that the command does not give gets the value that the job's journal recorded.
+    A flag that the command does not give gets the value that the interrupted job stored.
     """
     if not (earlier := world.on_main(journal.earlier_job)):
         return settings
@@ -48,7 +52,10 @@ def settings_for(journal: Journal, settings: Settings, world: World) -> Settings
 
 
 def job_record(job: Job, request: Request, given: Settings) -> dict[str, Any]:
-    """Return everything that a job's texts depend on. `given` are the settings before defaults were resolved."""
+    """Return a JSON description of everything that a `generate` job's texts depend on, to compare when it resumes.
+
+    `given` has the settings as the user gave them, before defaults were filled in.
+    """
     settings, source, task, rows = job.settings, job.source, job.task, job.rows
     images = rows.sequences.images.checksums.tolist() if len(rows.sequences.images) else []
     search_file = task.generator.generation_config and task.generator.generation_config.to_diff_dict() | {
@@ -78,7 +85,10 @@ def _checksum(value: Any) -> str:
 
 
 def start_or_resume(journal: Journal, record: dict[str, Any], job: Job, request: Request) -> None:
-    """Write a job's record to its locked journal. Refuse a journal that holds the texts of a different job."""
+    """Store this job's description (`record`) in the folder of finished texts (`journal`), which must be locked.
+
+    If the folder holds an interrupted job whose description differs, raise a `UserError` instead.
+    """
     journal.catch_up()
     if earlier := journal.earlier_job():
         is_released = _SETTINGS not in earlier
@@ -98,14 +108,17 @@ def start_or_resume(journal: Journal, record: dict[str, Any], job: Job, request:
 
 
 def _upgraded(earlier: dict[str, Any], record: dict[str, Any], model: str) -> dict[str, Any]:
-    """Convert the record of a release up to ed0f5b4. Keys that it lacks get this job's values, so they match."""
+    """Convert a job description that a release up to commit ed0f5b4 stored (`earlier`) to the current format.
+
+    Keys that `earlier` lacks are copied from this job's description (`record`), so that they do not count as changes.
+    """
     unrecorded = {name: record[name] for name in (_VOCABULARY, _SEARCH_FILE, _NEW_TOKENS, _SETTINGS, _ROWS)}
     is_same_model = earlier[_MODEL] == released_identity(model)
     return earlier | unrecorded | ({_MODEL: record[_MODEL]} if is_same_model else {})
 
 
 def _changes(earlier: dict[str, Any], record: dict[str, Any], journal: Journal, rows: Rows) -> list[str]:
-    """List the differences from the interrupted job that not even --allow_changes permits."""
+    """List the differences between this job and the interrupted job that forbid resuming, even with --allow_changes."""
     names = [name for name in earlier | record if name not in (_TOKENS, _ROWS, _SETTINGS, _COMMITS)]
     changed = [name for name in names if earlier.get(name) != record.get(name)]
     if earlier[_TOKENS] != record[_TOKENS]:
@@ -126,9 +139,10 @@ def _why_other_tokens(rows: Rows, is_released: bool) -> str:
 
 
 def _prompts_to_shorten(journal: Journal, job: Job, request: Request) -> int:
-    """Count the prompts that are too long and still lack an output.
+    """Count the prompts that exceed the length limit and still lack an output.
 
-    They matter to a resumed job because releases up to ed0f5b4 shortened a long prompt by keeping only its end.
+    Releases up to commit ed0f5b4 kept only the end of such a prompt, and this release shortens it differently. A job
+    that such a release began would therefore mix both methods when it is resumed.
     """
     is_long = job.rows.column("prompt_size") > job.task.generator.max_prompt_length
     draws = range(request.num_samples)
@@ -136,7 +150,7 @@ def _prompts_to_shorten(journal: Journal, job: Job, request: Request) -> int:
 
 
 def _require_allow_changes(journal: Journal, cause: str, request: Request) -> None:
-    """Refuse to resume with prompts that now give other tokens, unless --allow_changes is given."""
+    """Refuse to resume a job whose prompts are now tokenised differently, unless --allow_changes is given."""
     if not request.allow_changes:
         raise UserError(
             f"{journal.folder} holds an interrupted job whose prompts gave other tokens. {cause}. To keep the outputs "

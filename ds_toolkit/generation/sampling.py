@@ -1,4 +1,8 @@
-"""Batch and generate samples so that each text depends only on its prompt, the seed and its index, not its batch."""
+"""Group the outputs to generate into batches, and generate each batch.
+
+An output's text depends only on its prompt, the seed, and its index among that prompt's outputs. It does not depend on
+the other prompts in its batch.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -77,7 +81,10 @@ def batches(
     request: Request,
     token_budget: int | None,
 ) -> list[list[Sample]]:
-    """Group samples into batches, longest first. This keeps padding small, and any out-of-memory error comes early."""
+    """Group the outputs to generate (`samples`) into batches, with the longest prompts first.
+
+    Sorting keeps the padding small, and makes any out-of-memory error come early.
+    """
     size = request.batch_size
     if config.num_beams > 1:
         # Beam sampling uses torch's global random state, so each sample runs alone. Without sampling, a prompt's
@@ -103,11 +110,10 @@ def batches(
 
 
 def draw(job: Job, batch: Sequence[Sample], config: Any, count: int, synced_gpus: bool) -> list[Generated]:
-    """Generate the outputs of a batch of samples. `count` is the number of outputs for each prompt."""
+    """Generate one text for each item of `batch`. `count` is the total number of outputs wanted for each prompt."""
     task, rows, device = job.task, job.rows, job.loaded.device
-    config, options = copy.deepcopy(config), dict[str, Any]()
-    if config.stop_strings:
-        options["tokenizer"] = task.encoder.tokenizer
+    config = copy.deepcopy(config)
+    options: dict[str, Any] = {"tokenizer": task.encoder.tokenizer} if config.stop_strings else {}
     seeds = [stream_seed(task.settings.seed, *sample) for sample in batch]
     if not config.do_sample:
         prompts = list(dict.fromkeys(sample.row for sample in batch))

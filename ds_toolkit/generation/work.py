@@ -45,10 +45,10 @@ _LOG_SECONDS = 30
 def run(
     context: RunContext, request: Request, prompts: Source | None = None, is_temporary: bool = False
 ) -> dict[str, Any]:
-    """Generate the outputs that the journal lacks, and write the output file.
+    """Generate every output that an interrupted run has not already stored, and write the output file.
 
-    Return the counts, and also the texts if the request has no output file. `is_temporary` says that no later job will
-    resume from the output file, so the model's weights need no checksum.
+    Return a dict of counts, such as "prompts" and "outputs". If the request names no output file, the dict also has the
+    generated "texts". `is_temporary` says that this job will never be resumed, so the model's weights need no checksum.
     """
     settings, strategy, world, screen = context.settings, context.strategy, context.world, context.screen
     has_prompts = bool(prompts or request.input_file) or request.prompt is not None
@@ -87,7 +87,11 @@ def open_generator(context: RunContext, job: Job, cleanup: ExitStack) -> StepTra
 
 
 def _spread_to_fit(job: Job) -> Strategy:
-    """Return the user's strategy, or else one that spreads the model over the fewest devices that can hold it."""
+    """Return the strategy to generate with.
+
+    If the user chose no strategy and the weights do not fit on one device, the result is model parallelism over the
+    fewest devices that can hold them. Otherwise it is the job's current strategy.
+    """
     settings, world = job.settings, job.world
     if settings.strategy or job.strategy.is_split:
         return job.strategy
@@ -109,7 +113,10 @@ def _spread_to_fit(job: Job) -> Strategy:
 
 
 def _halving_advice(job: Job) -> str:
-    """Return a clause that suggests half precision, with the flag that this device supports."""
+    """Return the end of an out-of-memory message that suggests --bf16 or --fp16, whichever suits the device.
+
+    Return "" if the model is in half precision already.
+    """
     device = job.world.device
     if job.settings.precision != "fp32":
         return ""
@@ -121,7 +128,7 @@ def _halving_advice(job: Job) -> str:
 
 
 class _Generation:
-    """Generates the samples that the journal lacks, and then writes the output file."""
+    """Generates the outputs that are not yet stored on disk, and then writes the output file."""
 
     def __init__(self, trainer: StepTrainer, request: Request, journal: Journal, screen: Screen, has_prompts: bool):
         self.trainer, self.job, self.request, self.journal, self.screen = trainer, trainer.job, request, journal, screen
@@ -143,9 +150,11 @@ class _Generation:
         return job.world.on_main(self._publish) | {"generated": drawn, "seconds": time.perf_counter() - started}
 
     def _choose(self, row: int) -> tuple[list[Sample], list[Sample], int]:
-        """Return a prompt's samples to keep, the samples to generate next, and the number of duplicates.
+        """Decide which outputs of one prompt to keep, and which must still be generated.
 
-        The first distinct samples by index are kept, so the choice does not depend on the devices or on interruptions.
+        Return three values: the finished samples to keep, the samples to generate next, and the number of duplicate
+        texts that --unique dropped. Samples are taken in the order of their index, so that the choice does not depend
+        on the devices or on interruptions.
         """
         num_samples, is_unique = self.request.num_samples, self.request.unique
         kept, missing, seen, repeats = list[Sample](), list[Sample](), set[int](), 0
@@ -169,8 +178,9 @@ class _Generation:
     def _own_batch_numbers(self, total: int) -> Iterator[int]:
         """Yield the numbers of the batches that this rank generates.
 
-        Batches take different times, so a free rank takes the next batch from a shared counter. Ranks that share a
-        model must run their collectives together, so they get a fixed schedule instead.
+        Batches take different times, so a free rank normally takes the next batch from a counter that all ranks share.
+        If the model is sharded or split over ranks, the batches are assigned in a fixed order instead, because those
+        ranks must run their collectives together.
         """
         job, name = self.job, self.job.world.on_main(lambda: uuid.uuid4().hex)
         if job.world.size == 1 or job.strategy.shards_parameters or job.strategy.ranks_per_replica > 1:
@@ -199,9 +209,11 @@ class _Generation:
         job.world.barrier()
 
     def _publish(self) -> dict[str, Any]:
-        """Write the output file, and return counts of the prompts, outputs, duplicates, cut-off and missing outputs.
+        """Write the output file, and return a dict of counts.
 
-        An input column named `output` or `finish_reason` is renamed with the prefix `original_`.
+        It counts the prompts, the written outputs, the dropped duplicates, the outputs that reached the length limit,
+        and the outputs that are missing because too few were distinct. In the file, an input column named `output` or
+        `finish_reason` gets the prefix `original_`.
         """
         figures = {"prompts": len(self.lengths), "outputs": 0, "duplicates": 0, "cut_off": 0}
 

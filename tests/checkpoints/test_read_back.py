@@ -140,7 +140,7 @@ def test_a_plain_module_is_read_back(tmp_path, monkeypatch):
     model.save(tmp_path / "whole")
     assert len(load_file(tmp_path / "whole" / "model.safetensors")) == 3
 
-    monkeypatch.setattr("ds_toolkit.api.model.save_model", lambda module, path: save_model(module[:1], path))
+    monkeypatch.setattr("ds_toolkit.api.saved_values.save_model", lambda module, path: save_model(module[:1], path))
     with pytest.raises(ToolkitError, match=r"1\.bias is missing"):
         model.save(tmp_path / "short")
 

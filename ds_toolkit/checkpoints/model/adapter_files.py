@@ -25,10 +25,10 @@ _PEFT_PREFIX = "base_model.model."
 
 
 def weights_of(checkpoint: Checkpoint, model: Any) -> dict[str, Tensor]:
-    """Return the tensors to write for an adapter checkpoint, by name.
+    """Return the tensors to save as the adapter of a LoRA checkpoint, by name.
 
-    They are the trained tensors, with a tied tensor under each of its names, and the frozen tensors that the model
-    inherited from an earlier adapter.
+    They include every trained tensor, and a tied tensor appears under each of its names. If training started from an
+    earlier adapter, they also include the frozen tensors that this earlier adapter supplied.
     """
     inherited = inherited_weights(model)
     if ADAPTER_WEIGHTS in checkpoint.files:
@@ -41,9 +41,9 @@ def weights_of(checkpoint: Checkpoint, model: Any) -> dict[str, Tensor]:
 
 
 def write_adapter(folder: Path, model: Any, weights: Mapping[str, Tensor]) -> None:
-    """Write these weights as the model's adapter.
+    """Write `weights` to `folder` as the model's adapter, in peft's format.
 
-    A sentence-transformers head is left out, as it has separate files.
+    The layers that sentence-transformers adds after the encoder are left out, because they have separate files.
     """
     weights = {name: weights[name] for name in filterfalse(sentence.is_in_head, weights)}
     model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
@@ -56,7 +56,10 @@ def write_adapter(folder: Path, model: Any, weights: Mapping[str, Tensor]) -> No
 
 
 def files_of(folder: Path, model: Any) -> dict[str, Path]:
-    """Return the weights file of each adapter that `save_pretrained` wrote, by adapter name, the active one first."""
+    """Return a dict from each adapter's name to the weights file that `save_pretrained` wrote for it.
+
+    The active adapter comes first.
+    """
     if not isinstance(model, PeftModel):
         # The adapter was loaded through transformers, which saves only the active adapter.
         return {model.active_adapters()[0]: folder / ADAPTER_WEIGHTS}
@@ -65,10 +68,11 @@ def files_of(folder: Path, model: Any) -> dict[str, Path]:
 
 
 def complete_adapter(folder: Path, model: Any, weights: Mapping[str, Tensor]) -> None:
-    """Add the weights that peft left out to a saved adapter, and rename the keys that transformers would skip.
+    """Rewrite a saved adapter's weights file, so that it has all of `weights` and transformers can load each of them.
 
-    peft saves only its own layers, and guesses whether to save the embeddings too. But it loads any tensor of the base
-    model that the file has.
+    Tensors can be missing, because peft saves only the adapter's layers and sometimes the embeddings. Adding them works
+    because peft loads any tensor of the base model that it finds in the file. DoRA's keys are also renamed, since
+    transformers would skip them otherwise.
     """
     files = files_of(folder, model)
     adapter, path = next(iter(files.items()))

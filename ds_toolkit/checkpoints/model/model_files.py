@@ -67,9 +67,10 @@ def write_model_metadata(folder: Path, model: Any, source: ModelSource) -> None:
 
 
 def _write_processor(folder: Path, processor: Any) -> None:
-    """Write the processor's config with the run's options, merged into any config that is already in the folder.
+    """Write the processor's config, including the options that this run set on the processor.
 
-    Merging keeps the entries of the video processor, which the run never loaded.
+    The config is merged into any processor config that is already in the folder. Otherwise the entries of the video
+    processor would be lost, because the run never loads the video processor.
     """
     path = folder / "processor_config.json"
     options = {name: value for name, value in json.loads(processor.to_json_string()).items() if value is not None}
@@ -82,17 +83,16 @@ def write_generation_config(folder: Path, base: Any) -> None:
         base.generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
 
 
-class SavedDtypes:
-    """The dtype on disk of each of a model's tensors: `dtype`, or fp32 where the architecture requires it."""
+def saved_dtypes(model: Any, tensors: Mapping[str, Tensor | TensorSpec], dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """Return the dtype in which each of a model's tensors is saved, by name.
 
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
-        self.dtype, self._fp32_names = dtype, kept_in_fp32(model, dtype)
-
-    def of(self, name: str, current: torch.dtype) -> torch.dtype:
-        """Return the dtype on disk for the tensor `name`, whose dtype in memory is `current`."""
-        if not current.is_floating_point:
-            return current
-        return torch.float32 if name in self._fp32_names else self.dtype
+    A floating-point tensor is saved in `dtype`, or in fp32 if the architecture requires fp32 for it. Any other tensor
+    keeps its dtype.
+    """
+    fp32_names = kept_in_fp32(model, dtype)
+    floating = [name for name, tensor in tensors.items() if tensor.dtype.is_floating_point]
+    cast = {name: torch.float32 if name in fp32_names else dtype for name in floating}
+    return {name: cast.get(name, tensor.dtype) for name, tensor in tensors.items()}
 
 
 def write_config_dtype(path: Path, dtype: torch.dtype) -> None:
@@ -125,11 +125,11 @@ def write_weights(
     only supplies the tensors' names on disk.
     """
     write_config_dtype(folder / CONFIG, dtype)
-    dtypes, expected = SavedDtypes(model, dtype), dict[str, Digest]()
+    dtypes, expected = saved_dtypes(model, specs, dtype), dict[str, Digest]()
 
     def read_and_digest(name: str) -> Tensor:
         tensor = read(name)
-        expected[name] = Digest.of(tensor, dtypes.of(name, specs[name].dtype))
+        expected[name] = Digest.of(tensor, dtypes[name])
         return tensor
 
     _write_head(folder, specs, read_and_digest, dtype)
@@ -140,21 +140,24 @@ def write_weights(
 
 
 def _write_body(
-    folder: Path, model: Any, specs: Mapping[str, TensorSpec], read: Callable[[str], Tensor], dtypes: SavedDtypes
+    folder: Path,
+    model: Any,
+    specs: Mapping[str, TensorSpec],
+    read: Callable[[str], Tensor],
+    dtypes: Mapping[str, torch.dtype],
 ) -> None:
-    """Write all weights except a sentence-transformers head, in files of about 5 GB, with an index if needed."""
+    """Write the model's weights in safetensors files of about 5 GB, with an index if there are several files.
 
-    def meta_tensor(name: str) -> Tensor:
-        return torch.empty(specs[name].shape, dtype=dtypes.of(name, specs[name].dtype), device="meta")
-
+    The layers that sentence-transformers adds after the encoder are left out, because `_write_head` writes them.
+    """
     # An architecture may store the weights of sibling layers fused or split, so siblings are converted together.
     sibling_groups: dict[str, list[str]] = {}
     for name in filterfalse(sentence.is_in_head, specs):
         sibling_groups.setdefault(".".join(name.split(".")[:-2]), []).append(name)
     files: list[tuple[list[list[str]], dict[str, TensorSpec]]] = []
     for names in sibling_groups.values():
-        converted = revert_weight_conversion(model, {name: meta_tensor(name) for name in names})
-        stored = {name: TensorSpec.of(tensor) for name, tensor in converted.items()}
+        on_meta = {name: torch.empty(specs[name].shape, dtype=dtypes[name], device="meta") for name in names}
+        stored = {name: TensorSpec.of(tensor) for name, tensor in revert_weight_conversion(model, on_meta).items()}
         if not files or sum(spec.nbytes for spec in (*files[-1][1].values(), *stored.values())) > _FILE_BYTES:
             files.append(([], {}))
         files[-1][0].append(names)
@@ -175,7 +178,7 @@ def _write_body(
 
 
 def _write_head(folder: Path, names: Iterable[str], read: Callable[[str], Tensor], dtype: torch.dtype) -> None:
-    """Write the weights of a sentence-transformers head, if the model has one, to that head's files."""
+    """Write the weights of any layers that sentence-transformers adds after the encoder, each layer to its own file."""
     weights = {name: read(name).to(dtype) for name in filter(sentence.is_in_head, names)}
     for path, tensors in sentence.head_files(folder, weights).items():
         write_tensor_dict(path, tensors)
@@ -211,10 +214,10 @@ def unpack(checkpoint: Checkpoint, model: Any, folder: Path, dtype: torch.dtype 
 
 
 def move_staged_model(staged: Path, folder: Path) -> None:
-    """Move a model from its staging folder into `folder`, replacing any earlier model there.
+    """Move a model's files from the temporary folder `staged` into `folder`, replacing any earlier model there.
 
-    A folder without a config does not load. So the earlier config is deleted first and the new config is moved last,
-    and an interrupted move never leaves a loadable mix of two models.
+    The earlier config is deleted first, and the new config is moved last. A folder without a config does not load, so
+    an interrupted move never leaves a loadable mix of two models.
     """
     paths = sorted(staged.iterdir(), key=lambda path: (path.name == ADAPTER_CONFIG, path.name == CONFIG))
     sync(*staged.rglob("*"))

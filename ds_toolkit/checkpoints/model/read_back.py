@@ -26,7 +26,10 @@ from ds_toolkit.models.stored import sentence
 
 
 class WrongWeightsError(ToolkitError):
-    """The written files do not match the model. The message gives the difference, and callers add the remedy."""
+    """Raised when saved files do not match the model's weights.
+
+    The message says only what differs. The code that catches the error adds what the user should do.
+    """
 
 
 class Digest(NamedTuple):
@@ -38,7 +41,7 @@ class Digest(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor, dtype: torch.dtype | None = None) -> "Digest":
-        """Return the digest of a tensor, after casting it to `dtype` if that is given."""
+        """Return a tensor's shape, dtype and checksum, after casting the tensor to `dtype` if that is given."""
         dtype, checksum = dtype or tensor.dtype, xxhash.xxh3_128()
         for chunk in byte_chunks(tensor, dtype):
             checksum.update(chunk)
@@ -46,9 +49,10 @@ class Digest(NamedTuple):
 
 
 def require_model(folder: Path, model: Any, expected: Mapping[str, Digest], is_stock: bool = True) -> None:
-    """Raise unless `from_pretrained` would load the `expected` tensors from the folder, tied names included.
+    """Raise `WrongWeightsError` unless `from_pretrained` would load the `expected` tensors from the folder.
 
-    If `is_stock`, the model is rebuilt from the saved config, which checks the config's tied weights and shapes too.
+    A tied tensor must load under each of its names. `is_stock` says that the model is an unmodified transformers class.
+    Such a model is rebuilt from the saved config, so that the config's shapes and tied weights are checked too.
     Otherwise `model` itself is used, because a custom model may have layers that its config does not describe.
     """
     with _reading():
@@ -64,14 +68,20 @@ def require_model(folder: Path, model: Any, expected: Mapping[str, Digest], is_s
 
 
 def require_adapter(folder: Path, files: Mapping[str, Path], model: Any, expected: Mapping[str, Digest]) -> None:
-    """Raise unless peft would load the `expected` tensors. `files` maps each adapter's name to its weights file."""
+    """Raise `WrongWeightsError` unless peft would load the `expected` tensors from the saved adapters.
+
+    `files` maps each adapter's name to its weights file.
+    """
     with _reading():
         found = {name: Digest.of(tensor) for name, tensor in adapter_weights(files, model, expected).items()}
         _require_equal(_with_tied(found, model.state_dict(keep_vars=True)) | _head_digests(folder, expected), expected)
 
 
 def require_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Raise unless a plain module's file has these tensors. Tensors that share storage need to be stored only once."""
+    """Raise `WrongWeightsError` unless the safetensors file at `path` holds `tensors`, a module's state dict.
+
+    Tensors that share storage need to be in the file under only one of their names.
+    """
     with _reading():
         found = {name: Digest.of(read()) for name, read in _readers([path]).items()}
     stored = {tensors[name].untyped_storage().data_ptr() for name in found.keys() & tensors.keys()}
@@ -80,7 +90,7 @@ def require_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
 
 
 def adapter_weights(files: Mapping[str, Path], model: Any, names: Collection[str]) -> dict[str, Tensor]:
-    """Return the tensors that the adapters' files hold for these names of the model's state dict."""
+    """Read the adapters' weights files, and return those of their tensors whose state-dict names are in `names`."""
     found: dict[str, Tensor] = {}
     for adapter, path in files.items():
         stored = as_peft_loads(model, load_file(path), adapter)
@@ -92,12 +102,18 @@ def adapter_weights(files: Mapping[str, Path], model: Any, names: Collection[str
 
 
 def key_in_adapter(name: str, adapter: str) -> str:
-    """Return the key in an adapter's file for a base model's tensor, or for its `modules_to_save` copy."""
+    """Convert a name in the model's state dict to its key in an adapter's file.
+
+    peft saves a trained copy of a base layer under the base layer's name, so `modules_to_save.ADAPTER` is removed.
+    """
     return name.replace(f".modules_to_save.{adapter}.", ".")
 
 
 def model_readers(folder: Path) -> dict[str, Callable[[], Tensor]]:
-    """Return a function that reads the tensor, for each key in the files that `from_pretrained` would open."""
+    """Return a dict from each key in a saved model's safetensors files to a function that reads that key's tensor.
+
+    Only the files that `from_pretrained` would open are included.
+    """
     if (folder / SAFE_WEIGHTS_NAME).exists():
         return _readers([folder / SAFE_WEIGHTS_NAME])
     files = json.loads((folder / SAFE_WEIGHTS_INDEX_NAME).read_text())["weight_map"].values()
@@ -120,13 +136,16 @@ def _read(path: Path, key: str) -> Tensor:
 
 
 def _with_tied(found: dict[str, Digest], model_tensors: Mapping[str, Tensor]) -> dict[str, Digest]:
-    """Return `found` plus an entry for each name that is tied to a stored tensor."""
+    """Return the digests in `found`, plus the same digest under every other name that the model ties to each tensor."""
     by_tensor = {model_tensors[name]: digest for name, digest in found.items() if name in model_tensors}
     return {name: by_tensor[tensor] for name, tensor in model_tensors.items() if tensor in by_tensor} | found
 
 
 def _head_digests(folder: Path, names: Iterable[str]) -> dict[str, Digest]:
-    """Return the digests of a sentence-transformers head's weights, which are stored in separate files."""
+    """Read the saved weights of the layers that sentence-transformers adds after the encoder, and return their digests.
+
+    These layers are stored in separate files. A digest is a tensor's shape, dtype and checksum.
+    """
     found = {}
     for name in filter(sentence.is_in_head, names):
         ((path, (key,)),) = sentence.head_files(folder, {name: torch.empty(0)}).items()
@@ -148,7 +167,10 @@ def _require_equal(found: Mapping[str, Digest], expected: Mapping[str, Digest]) 
 
 @contextmanager
 def _reading() -> Iterator[None]:
-    """Turn a library's failure to load the files, such as a layer with a missing expert, into `WrongWeightsError`."""
+    """Turn a library's failure to load the saved files into a `WrongWeightsError`.
+
+    For example, loading fails if the weights of one expert are missing from a mixture-of-experts layer.
+    """
     try:
         yield
     except (FileNotFoundError, SafetensorError, KeyError, ValueError, RuntimeError) as error:
