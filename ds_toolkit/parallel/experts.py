@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_toolkit.checks.comparison import FP32_TOLERANCE, Comparison
-from ds_toolkit.checks.probe import Probe
+from ds_toolkit.checks.comparison import FP32_TOLERANCE, Comparison, Probe
 from ds_toolkit.compat.deepspeed.autoep import is_autoep_layer
 from ds_toolkit.compat.deepspeed.zero3 import gathered
 from ds_toolkit.config.exclusions import DENSE, EXPERTS, refuse_conflicts

@@ -25,7 +25,7 @@ from ds_toolkit.tasks.parts.generator import LanguageModelFlags, TextGenerator
 from ds_toolkit.tasks.task import Task
 from ds_toolkit.tokenize.delimiters import LITERAL_CONTROL_TOKEN, EndToken
 from ds_toolkit.tokenize.encoder import BLANK_ANSWER, LEARNT, NO_LIMIT, Encoder
-from ds_toolkit.tokenize.prompting import Prompting
+from ds_toolkit.tokenize.prompt_format import Prompting
 from ds_toolkit.utils.notices import notify
 
 # The length that T5 and most other encoder-decoders were trained on; their attention grows with its square.

@@ -97,6 +97,10 @@ class Encoder:
         """Return extra lines, by their headings, for the summary that a run prints before its first step."""
         return {}
 
+    def target_of(self, row: Row) -> Any:
+        """Return a row's answer in the form in which users see predictions, or None if the row has no answer."""
+        return row["reference"]
+
     def why_unlearnt(self, is_cut: bool) -> str:
         """Return the part of a message that says why some rows add nothing to the loss, and how to fix that.
 

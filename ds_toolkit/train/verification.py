@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 
 from ds_toolkit.checks.comparison import Comparison
-from ds_toolkit.checks.passes import Passes
+from ds_toolkit.checks.runner import ProbeRunner
 from ds_toolkit.checks.startup import check_lengths, check_model, has_noise, shared_with_teacher
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError
@@ -22,8 +22,8 @@ from ds_toolkit.utils.notices import notify
 _NOTABLE_SAVING = 0.1
 
 
-def passes_of(job: Job) -> Passes:
-    return Passes(job.task, job.loaded, Comparison(job.task.settings, job.world))
+def probe_runner(job: Job) -> ProbeRunner:
+    return ProbeRunner(job.task, job.loaded, Comparison(job.task.settings, job.world))
 
 
 def verify_task(job: Job, model: nn.Module) -> None:
@@ -33,7 +33,7 @@ def verify_task(job: Job, model: nn.Module) -> None:
     """
     verify_fast_paths(job, model)
     # Ask all ranks, because a pipeline stage sees only the random numbers that its own blocks draw.
-    if job.train is None or not any(job.world.gather(has_noise(passes_of(job)))):
+    if job.train is None or not any(job.world.gather(has_noise(probe_runner(job)))):
         return
     if job.task.is_deterministic:
         raise UserError(
@@ -59,7 +59,7 @@ def verify_fast_paths(job: Job, model: nn.Module) -> None:
     if task.sampling:
         for reward_model in task.sampling.rewards.models:
             reward_model.load(job.world.device)
-    _keep(job, check_model(passes_of(job)))
+    _keep(job, check_model(probe_runner(job)))
 
 
 def verify_lengths(job: Job, splits: Iterable[Rows]) -> None:
@@ -73,10 +73,10 @@ def verify_lengths(job: Job, splits: Iterable[Rows]) -> None:
         for table in (job.task.objective.scored_rows(rows) if rows.column("items").any() else [rows])
     ]
     longest, tokens = np.max(sizes, axis=0).tolist()
-    paths = check_lengths(passes_of(job), longest, tokens)
+    paths = check_lengths(probe_runner(job), longest, tokens)
     if job.task.teacher and (teacher := job.second_model):
         with teacher.loaded.running():
-            teacher.loaded.paths = check_lengths(passes_of(teacher), longest, tokens)
+            teacher.loaded.paths = check_lengths(probe_runner(teacher), longest, tokens)
     _keep(job, paths)
 
 
@@ -86,7 +86,7 @@ def _keep(job: Job, paths: FastPaths) -> None:
     Raise a `UserError` if the ranks disagree on which are enabled.
     """
     if job.task.teacher:
-        paths = shared_with_teacher(passes_of(job).with_paths(paths), job.loaded.second.paths)
+        paths = shared_with_teacher(probe_runner(job).with_paths(paths), job.loaded.second.paths)
     verdicts = job.world.gather((paths.disabled_reasons, paths.isolation_length))
     if any(verdict != verdicts[0] for verdict in verdicts):
         raise UserError(f"The ranks disagree on how the model can run ({verdicts}). Use devices of one kind.")

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from ds_toolkit.parallel import stage
-from ds_toolkit.setup import trainer as trainer_builder
+from ds_toolkit.setup import startup as trainer_builder
 from ds_toolkit.train import verification
 from tests.checks import faults
 from tests.checks.margins import noted_ratios

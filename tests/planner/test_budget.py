@@ -15,8 +15,7 @@ from ds_toolkit.generation import sampling
 from ds_toolkit.generation.request import read_request
 from ds_toolkit.setup.job import build_job
 from ds_toolkit.train import verification
-from ds_toolkit.train.evaluation.evaluator import Evaluator
-from ds_toolkit.train.evaluation.passes import ForwardBatches
+from ds_toolkit.train.evaluation.evaluator import Evaluator, ForwardBatches
 from ds_toolkit.train.job import usual_sizes
 from ds_toolkit.train.recovery.worst_case import StepsAhead
 from ds_toolkit.utils import notices

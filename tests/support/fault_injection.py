@@ -23,7 +23,7 @@ from ds_toolkit.checkpoints import store
 from ds_toolkit.compat.startup import collectives_started
 from ds_toolkit.distributed import rank_device, signals
 from ds_toolkit.ops.attention import packing
-from ds_toolkit.setup import trainer as trainer_builder
+from ds_toolkit.setup import startup as trainer_builder
 from ds_toolkit.tasks.parts import cross_entropy
 from ds_toolkit.tasks.parts.generator import TextGenerator
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel

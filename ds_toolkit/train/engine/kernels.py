@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ds_toolkit.checks.probe import Probe
+from ds_toolkit.checks.comparison import Probe
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.models.inspect.blocks import blocks_of
 from ds_toolkit.models.load.build import base_model
@@ -17,7 +17,7 @@ from ds_toolkit.ops.compiled import CompiledBlocks, require_compiler
 from ds_toolkit.ops.liger import LigerKernels, liger_disabled_reason, require_liger
 from ds_toolkit.ops.tiled_mlp import UntileableError, mlps_of, tiled_mlps
 from ds_toolkit.train.job import Job
-from ds_toolkit.train.verification import passes_of
+from ds_toolkit.train.verification import probe_runner
 from ds_toolkit.utils.notices import notify
 
 NO_BLOCKS = "the model is not made of transformers' blocks"
@@ -120,7 +120,7 @@ def _changes_nothing(job: Job, change: Callable[[], AbstractContextManager[None]
 
     The result is true only if they are the same on all ranks.
     """
-    passes = passes_of(job)
+    passes = probe_runner(job)
     states = partial(passes.states, [_PROBED_TOKENS])
 
     def changed_states() -> Tensor:

@@ -13,7 +13,7 @@ from deepspeed.pipe import PipelineModule
 from torch import Tensor, nn
 
 from ds_toolkit.batching.batches import Batch
-from ds_toolkit.checks.probe import Probe
+from ds_toolkit.checks.comparison import Probe
 from ds_toolkit.compat.deepspeed.mixed_precision import fill_missing_gradients
 from ds_toolkit.compat.deepspeed.pipeline import (
     drop_spent_losses,
@@ -27,7 +27,7 @@ from ds_toolkit.compat.deepspeed.zero_update import set_loss_scale
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.parallel.stage import Stage
 from ds_toolkit.train.step.runner import ZeroRunner
-from ds_toolkit.train.verification import passes_of
+from ds_toolkit.train.verification import probe_runner
 
 
 class StagedModel(PipelineModule):
@@ -100,7 +100,7 @@ class PipelineRunner(ZeroRunner):
         if job.strategy.is_naive:
             run_one_micro_batch_at_a_time(engine)
         shortest = int(job.train.sizes().sum(axis=1).argmin())
-        passes = passes_of(job)
+        passes = probe_runner(job)
         batch, loss = passes.collate(job.train.take([shortest])), passes.loss
 
         @self.model.inferring()
