@@ -6,21 +6,20 @@ Each rank runs its own copy of a callback, as under the Hugging Face Trainer.
 
 import copy
 import inspect
-import pickle
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor
-from transformers import TrainerCallback, TrainerControl
+from transformers import TrainerCallback
 
 from ds_toolkit.api.bundle import Data, ModelBundle
+from ds_toolkit.api.callbacks import attributes_of, calling_back
 from ds_toolkit.batching.batches import BatchFormat
 from ds_toolkit.checkpoints import folders, resume
 from ds_toolkit.checks.module import checked_loss, require_no_batch_norm, require_trainable
@@ -47,13 +46,9 @@ from ds_toolkit.tasks.registry import task_class
 from ds_toolkit.tokenize.prompt_format import KEY
 from ds_toolkit.train.job import Beginning, Job
 from ds_toolkit.train.saving.disk import require_disk_space
-from ds_toolkit.train.trainer import StepTrainer, TrainerHook
-from ds_toolkit.utils.notices import notify
 
 # The keys of a model's config that a task may set.
 _TASK_CONFIG_KEYS = ("id2label", "label2id", "problem_type", "pad_token_id", "negative_label", "sentence_transformers")
-# The fields of `TrainerControl` by which a callback asks the Trainer to act.
-_REQUESTS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
 
 class Session:
@@ -192,7 +187,7 @@ class Session:
             require_disk_space(trainer.checkpointer, trainer.args, saves_model=False)
         self._failure, is_main_thread = None, threading.current_thread() is threading.main_thread()
         deferring = signals.deferring_signals(keeps_running=True) if is_main_thread else nullcontext()
-        with self.screen.showing_bars(), deferring, _calling_back(trainer, callbacks):
+        with self.screen.showing_bars(), deferring, calling_back(trainer, callbacks):
             try:
                 trainer.train()
             except Exception as error:
@@ -210,7 +205,7 @@ class Session:
             "has_failed": self._failure is not None,
             "generation_config": copy.deepcopy(network.generation_config) if job.task.generates else None,
             "prompting": tokenizer and (tokenizer.chat_template, tokenizer.init_kwargs[KEY]),
-            "callbacks": [_attributes_of(callback, trainer) for callback in callbacks],
+            "callbacks": [attributes_of(callback, trainer) for callback in callbacks],
         }
 
     def _beginning(self, job: Job) -> Job:
@@ -285,48 +280,3 @@ def _example_rows(content: Data, split: str, input_count: int) -> ExampleRows:
         named = f"has no column {content.targets!r}" if content.targets else "has no targets"
         raise UserError(f"The {split} data {named}. Name their column with `targets`, or give (inputs, targets) pairs.")
     return rows
-
-
-class _SharedControl(TrainerHook):
-    """A callback that makes all ranks stop, save, evaluate or log when a user's callback asks for that on any rank.
-
-    Otherwise a rank could stop or save alone, and leave the other ranks waiting in a collective.
-    """
-
-    def _share(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
-        rank_requests = self.trainer.job.world.gather([bool(getattr(control, name)) for name in _REQUESTS])
-        vars(control).update(zip(_REQUESTS, map(any, zip(*rank_requests, strict=True)), strict=True))
-
-    on_train_begin = on_step_end = on_epoch_end = on_log = on_evaluate = on_save = _share
-
-
-@contextmanager
-def _calling_back(trainer: StepTrainer, callbacks: Sequence[TrainerCallback]) -> Iterator[None]:
-    """Add the callbacks to the trainer for the duration of the block."""
-    added = [*callbacks, _SharedControl(trainer)] if callbacks else []
-    # `add_callback` is avoided, because it warns about two callbacks of the same class.
-    trainer.callback_handler.callbacks += added
-    try:
-        yield
-    finally:
-        current = trainer.callback_handler.callbacks
-        current[:] = [callback for callback in current if not any(callback is other for other in added)]
-
-
-def _attributes_of(callback: TrainerCallback, trainer: StepTrainer) -> dict[str, Any]:
-    """Return the picklable attributes of this rank's copy of a user's callback.
-
-    `Model` sets them on the user's original callback, so that the user sees what the callback recorded in training.
-    """
-    attributes = {}
-    for name, value in vars(callback).items():
-        if value is not None and any(
-            value is part for part in (trainer.model, trainer.optimizer, trainer.lr_scheduler)
-        ):
-            continue
-        try:
-            cloudpickle.dumps(value)
-            attributes[name] = value
-        except (TypeError, pickle.PicklingError):
-            notify(f"{type(callback).__name__}.{name} cannot be pickled, so it stays on the ranks.")
-    return attributes

@@ -345,7 +345,8 @@ def _enabled(table: Iterable[Exclusion], settings: FlagValues, strategy: Strateg
 
 def refuse_exclusive_flags(settings: FlagValues) -> None:
     """Refuse a pair of flags that contradict each other in every job, such as --bf16 and --fp16."""
-    for row, other in conflicts(_enabled(EXCLUSIVE_FLAGS, settings, Strategy()), EXCLUSIVE_FLAGS):
+    if found := next(conflicts(_enabled(EXCLUSIVE_FLAGS, settings, Strategy()), EXCLUSIVE_FLAGS), None):
+        row, other = found
         raise UserError(f"{row.feature.name} and {other.name} exclude each other: {row.reason}. {row.remedy}")
 
 
@@ -360,7 +361,8 @@ def lone_flags(settings: FlagValues) -> dict[str, str]:
 
 def refuse_idle_flags(settings: FlagValues) -> None:
     """Refuse a flag that would do nothing, because another flag is missing or the run does not train."""
-    for name, required in lone_flags(settings).items():
+    if lone := lone_flags(settings):
+        name, required = next(iter(lone.items()))
         raise UserError(f"--{name} does nothing without --{required}. Add that, or drop --{name}.")
     if not settings.value("do_train") and (idle := next(filter(settings.value, TRAINING_ONLY), None)):
         raise UserError(f"--{idle} is for training, and this run has none. {TRAINING_ONLY[idle]}")
@@ -371,7 +373,8 @@ def refuse_conflicts(features: Mapping[Feature, str]) -> None:
 
     `features` maps each feature to the name that the error message uses for it, such as "a llama model".
     """
-    for row, other in conflicts(features):
+    if found := next(conflicts(features), None):
+        row, other = found
         raise UserError(
             f"A job cannot have both {features[row.feature]} and {features[other]}: {row.reason}. {row.remedy}"
         )

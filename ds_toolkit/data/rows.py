@@ -151,16 +151,16 @@ class Rows:
         part = next(part for part, span in zip(self.each_source, self.spans, strict=True) if index < span.stop)
         return f"{part.source.name}, {self.table[int(index)]['place']}"
 
-    def counted_at(self, chosen: NDArray[np.bool_], which: str = "") -> str:
+    def counted_at(self, chosen: NDArray[np.bool_], qualifier: str = "") -> str:
         """Return a phrase such as "5 rows of train.csv (line 2; line 7; ...)" for the rows in the mask `chosen`.
 
-        A long document that was split into several rows counts once. The text `which` is inserted after the file's
-        name.
+        A long document that was split into several rows counts once. `qualifier` is inserted after the file's name,
+        as in "5 rows of train.csv with nothing left to learn".
         """
         indices = np.flatnonzero(chosen)
         firsts = indices[np.unique(self.column("number")[indices], return_index=True)[1]]
         places = first_few(self.table[firsts[:4].tolist()]["place"], 3, "; ")
-        return f"{words.counted(len(firsts), 'row')} of {self.source.name}{which} ({places})"
+        return f"{words.counted(len(firsts), 'row')} of {self.source.name}{qualifier} ({places})"
 
     def values(self, name: str) -> list[Any]:
         return list(column_of(self.table, name).to_pylist())

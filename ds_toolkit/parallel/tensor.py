@@ -35,13 +35,13 @@ def planned_styles(config: Any) -> dict[str, str]:
     return {rf"{pattern}(\.base_layer|\.{_PARTITIONS[style][1]}\.\w+)?": style for pattern, style in cut.items()}
 
 
-def partition_config(adapted: Any, size: int) -> dict[str, Any]:
+def partition_config(meta_model: Any, size: int) -> dict[str, Any]:
     """Return the `partition_config` that tells DeepSpeed's AutoTP how to shard a model over `size` ranks.
 
-    `adapted` is the model on the meta device, with or without an adapter. Raise a `UserError` if sharding would change
-    the model's results.
+    `meta_model` is the model on the meta device, and may have a LoRA adapter. Raise a `UserError` if sharding would
+    change the model's results.
     """
-    model = base_model(adapted)
+    model = base_model(meta_model)
     config = model.config
 
     def refuse(reason: str) -> UserError:

@@ -154,9 +154,9 @@ class Case:
     def allowance(self, peak: float) -> float:
         """Estimate the bytes that a rank needs in addition to its tensors, whose peak is `peak` bytes.
 
-        The estimate covers the CUDA context, NCCL's buffers and fragmentation, or a CPU process's overhead. If
-        --memory_limit is set, only a GPU's fragmentation counts, because the limit applies only to a GPU's allocator or
-        to a CPU rank's tensors.
+        For a GPU, the estimate covers the CUDA context, NCCL's buffers and fragmentation. For a CPU rank, it covers the
+        libraries and malloc's overhead. --memory_limit does not count most of that memory. So if that flag is set, the
+        estimate is just the fragmentation for a GPU, and zero for a CPU rank.
         """
         if self.job.settings.memory_limit:
             return _GPU_SLACK * peak if self.cluster.on_gpus else 0
