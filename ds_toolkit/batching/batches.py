@@ -64,6 +64,6 @@ def with_terms(batch: B, terms: Batch) -> B:
 
 
 def first_targets(batch: B, count: int) -> B:
-    """Return a copy of the batch in which only the first `count` targets reach the loss."""
+    """Return a copy of a batch with the same inputs, but with the loss limited to its first `count` target tokens."""
     names = batch.keys() & {"positions", "targets", "counts", "teacher_states"}
     return with_terms(batch, {name: batch[name][:count].clone() for name in names})

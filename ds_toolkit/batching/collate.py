@@ -60,21 +60,26 @@ class DecoderCollator:
         return with_targets, places
 
     def answers(self, sequences: list[Row], form: BatchFormat, labels: Integers, owners: Integers) -> AnswerBatch:
-        """Return a batch of these sequences for a loss that needs each answer's log-probability.
+        """Return a batch of these sequences for a loss that needs each answer's log-probability, as in DPO.
 
-        `labels` and `owners` have one entry for each token of all sequences. `labels` gives the token to predict there,
-        and `owners` gives the index of the token's sequence.
+        `labels` and `owners` are flat arrays with one entry for each token of the concatenated sequences. `labels[i]`
+        is the token to predict at token i. `owners[i]` is the index of the sequence that token i belongs to.
         """
         batch, places = self.lay_out(sequences, form)
         positions, targets, picks, _ = self._distinct_targets(places, labels)
-        own = torch.tensor(owners[_learnt_here(places, labels)])
-        return AnswerBatch(**batch, positions=positions, targets=targets, picks=torch.tensor(picks), owners=own)
+        return AnswerBatch(
+            **batch,
+            positions=positions,
+            targets=targets,
+            picks=torch.tensor(picks),
+            owners=torch.tensor(owners[_learnt_here(places, labels)]),
+        )
 
     def sequences_of(self, rows: list[Row], form: BatchFormat, per_row: int = 1) -> list[Row]:
-        """Return the token sequences of these rows. A preference pair has two sequences, and other rows have one.
+        """Return the token sequences of these rows. Most rows are one sequence, and a preference pair is two.
 
-        If there are no rows, or if the batch must contain an image and has none, add a dummy row of `per_row`
-        sequences, which contributes nothing to the loss.
+        A dummy row is added in two cases: if there are no rows, or if the batch must contain an image and has none. The
+        dummy row has `per_row` sequences, and adds nothing to the loss.
         """
         sequences, images = [branch for row in rows for branch in branches_of(row)], self.encoder.images
         if images and form.needs_image and not any(sequence.get("images") for sequence in sequences):
@@ -116,10 +121,14 @@ class DecoderCollator:
         return {"inputs": inputs, "pack": pack}, shard.own_places(places[:count], inputs["input_ids"].shape[1])
 
     def _distinct_targets(self, places: Integers, labels: Integers) -> tuple[Tensor, Tensor, Integers, Integers]:
-        """Merge the target tokens that have the same position and the same label, as in a prefix that rows share.
+        """Merge duplicate target tokens, so that a prefix that several rows share gets its logits computed only once.
 
-        Return four arrays: the positions of the merged targets, their labels, the index of the merged target for each
-        original target, and the number of original targets in each merged target.
+        Two targets are duplicates if they have the same position (`places`) and the same label. Return four arrays:
+
+        - the position of each distinct target;
+        - the label of each distinct target;
+        - for each original target, the index of its distinct target;
+        - for each distinct target, how many original targets it stands for.
         """
         vocabulary = self.encoder.vocabulary
         keys = (places * vocabulary + labels)[_learnt_here(places, labels)]

@@ -7,10 +7,10 @@ _FREE_PADDING = 1024
 
 
 def has_room(count: int, longest: int, length: int, token_budget: int | None) -> bool:
-    """Return whether a batch of `count` rows, padded to `longest`, should take one more row of this `length`.
+    """Return whether a padded batch should take one more row, which has `length` tokens.
 
-    The answer is yes if the batch stays within `token_budget`, and the new row would not need too much padding. If
-    `token_budget` is None, the answer is always yes.
+    The batch has `count` rows so far, each padded to `longest` tokens. It takes the row if it then stays within
+    `token_budget`, and if the row would not need too much padding. Without a `token_budget`, it takes any row.
     """
     if token_budget is None:
         return True
@@ -20,8 +20,8 @@ def has_room(count: int, longest: int, length: int, token_budget: int | None) ->
 def padded_batches(lengths: Sequence[int], most_rows: int, token_budget: int | None, ranks: int = 1) -> list[slice]:
     """Divide rows into batches, and return a slice for each batch. `lengths` are the rows' lengths, longest first.
 
-    A row that exceeds `token_budget` is alone in its batch. With several ranks, each slice holds one batch for every
-    rank, and the slice's rows go to the ranks round-robin.
+    A row that exceeds `token_budget` is alone in its batch. With several `ranks`, each slice is large enough for one
+    batch on every rank. The caller deals that slice's rows to the ranks round-robin.
     """
     batches, start = [], 0
     for index, length in enumerate(lengths):

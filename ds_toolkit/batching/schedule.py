@@ -56,11 +56,12 @@ class Layout:
 
 
 class Groups:
-    """Counts the tokens that each of several micro-batches computes. A "group" lists one micro-batch's row indices.
+    """Counts the tokens that each of several micro-batches computes. Each of `groups` lists one micro-batch's rows.
 
-    The groups are stored in flat NumPy arrays, because a large step has thousands of them. `links` gives the number of
-    leading tokens that each row shares with the previous row. If `links` is given, the step's rows and each group's
-    rows must be sorted by their tokens, so that rows with a common prefix are neighbours.
+    The rows' indices are stored in flat NumPy arrays, because a large step has thousands of micro-batches.
+
+    Pass `links` to count shared prefixes only once. `links[i]` is the number of leading tokens that row i shares with
+    row i - 1. The rows must then be sorted by their tokens, and each group must list its rows in ascending order.
     """
 
     def __init__(self, groups: Sequence[Group], links: Links | None = None) -> None:
@@ -85,19 +86,25 @@ class Groups:
         return tokens
 
     def spans(self, per_row: int = 1) -> list[slice]:
-        """Return each micro-batch's slice of a flat array that has `per_row` entries for each row in `self.rows`."""
+        """Return the slice of `self.rows` that holds each micro-batch's rows.
+
+        With `per_row=2`, for example, the slices are for an array that has two entries for each row.
+        """
         return [slice(*ends) for ends in pairwise([0, *(per_row * self.counts.cumsum()).tolist()])]
 
 
 def schedule(
     sizes: Sizes, layout: Layout, links: Links | None = None, tower: Measure | None = None
 ) -> list[list[Group]]:
-    """Divide a step's rows among ranks and micro-batches. Return the row indices of each micro-batch of each rank.
+    """Divide a step's rows among ranks and micro-batches. `result[rank][i]` lists the rows of one micro-batch.
 
-    All ranks get the same number of micro-batches, because they must call the same collectives, so some micro-batches
-    may be empty. `links` gives the length of the prefix that each row shares with the previous row. With `links`, the
-    rows must be sorted by their tokens, and each micro-batch keeps that order. `tower` returns the vision tower's work
-    on each micro-batch, in tokens.
+    All ranks get the same number of micro-batches, because they must call the same collectives. Some micro-batches may
+    therefore be empty.
+
+    Pass `links` if shared prefixes are computed only once. `links[i]` is the number of leading tokens that row i shares
+    with row i - 1. The rows must then be sorted by their tokens, and each micro-batch keeps that order.
+
+    `tower` is a function that estimates the vision tower's cost for each micro-batch, in language-model tokens.
     """
     groups = _with_long_rows_alone(sizes, layout, links)
     groups += [[] for _ in range(-len(groups) % layout.ranks)]
@@ -169,11 +176,11 @@ def _least_rounds(rows: int, layout: Layout) -> int:
 
 
 def _cuts_of_tree(lengths: NDArray[np.int64], links: Links, layout: Layout) -> list[list[Group]]:
-    """Return candidate divisions of the rows into micro-batches of consecutive rows and about equal cost.
+    """Cut the list of rows into micro-batches of about equal cost. Return one or more candidate ways of doing so.
 
-    The rows are sorted so that rows with a common prefix are neighbours. Keeping consecutive rows together therefore
-    recomputes the fewest prefix tokens. A pipeline gets several candidates, because there is a trade-off: more
-    micro-batches keep its stages busier, but each extra micro-batch recomputes one prefix.
+    Each micro-batch takes consecutive rows, because the rows are sorted so that neighbours share the longest prefixes.
+    Pipeline parallelism gets several candidates, with different numbers of micro-batches. More micro-batches keep
+    the pipeline's stages busier, but each extra micro-batch must compute a shared prefix again.
     """
     rows, computed = [*range(len(lengths))], (lengths - links).cumsum()
 
@@ -183,33 +190,32 @@ def _cuts_of_tree(lengths: NDArray[np.int64], links: Links, layout: Layout) -> l
             ends.append(reach[start])
         return ends
 
-    def cut_evenly(rounds: int) -> list[Group]:
-        slots = rounds * layout.ranks
-        return _tightest_cut(rows, cut, slots, max(lengths.max(), computed[-1] // slots), layout)
-
     fewest = -(-(len(cut(layout.token_budget)) - 1) // layout.ranks)
     round_counts = {max(fewest, layout.least_micro_batches >> halved) for halved in range(layout.least_micro_batches)}
-    return [cut_evenly(rounds) for rounds in sorted(round_counts)]
+    return [_tightest_cut(rows, cut, rounds, lengths.max(), computed[-1], layout) for rounds in sorted(round_counts)]
 
 
 def _tightest_cut(
-    rows: list[int], cut: Callable[[int], list[int]], slots: int, lowest_limit: int, layout: Layout
+    rows: list[int], cut: Callable[[int], list[int]], rounds: int, longest: int, total: int, layout: Layout
 ) -> list[Group]:
-    """Cut `rows` into at most `slots` micro-batches, using the lowest token limit that achieves this.
+    """Cut `rows` into at most `rounds` micro-batches per rank, using the lowest token limit that achieves this.
 
-    `cut` takes a token limit, and returns the boundaries of the micro-batches.
+    `cut` takes a token limit, and returns the boundaries of the micro-batches. `longest` is the length of the longest
+    row, and `total` is the number of tokens to compute for all rows.
     """
-    limits = range(lowest_limit, layout.token_budget + 1)
+    slots = rounds * layout.ranks
+    limits = range(max(longest, total // slots), layout.token_budget + 1)
     index = bisect_left(limits, True, key=lambda limit: len(cut(limit)) - 1 <= slots)
     return [rows[start:end] for start, end in pairwise(cut(limits[index]))]
 
 
 def _packs_of_subtrees(lengths: NDArray[np.int64], links: Links, layout: Layout) -> list[list[Group]]:
-    """Divide the rows into micro-batches, keeping together the rows that share more than the prefix common to all rows.
+    """Divide rows into micro-batches without splitting any subtree of the rows' prefix tree.
 
-    Each such set of rows is a subtree of the rows' prefix tree. Subtrees can be combined in any order, so they balance
-    better than runs of consecutive rows. Return a list with this one division, or an empty list if a subtree exceeds
-    the token budget.
+    For example, if all rows share a system prompt, a subtree is a set of rows that also share a question. Subtrees can
+    be packed in any combination, which balances the micro-batches better than cutting the sorted rows does.
+
+    Return a list of candidate divisions. It has one member, or none if a subtree exceeds the token budget.
     """
     root = int(links[1:].min())
     starts = np.flatnonzero(links < root + MIN_SHARED)
@@ -226,9 +232,10 @@ def _packs_of_subtrees(lengths: NDArray[np.int64], links: Links, layout: Layout)
 
 
 def _pack(weights: NDArray[np.int64], layout: Layout) -> list[Group]:
-    """Pack rows (or sets of rows) of these `weights` into the fewest micro-batches per rank that fit the token budget.
+    """Pack items into as few micro-batches per rank as the token budget allows. Return each micro-batch's items.
 
-    The rows are taken heaviest first, and each joins the micro-batch that is lightest so far.
+    An item is a row or a set of rows, and `weights` gives each item's number of tokens. The items are taken heaviest
+    first, and each joins the micro-batch that is lightest so far.
     """
     lengths, longest_first = weights.tolist(), (-weights).argsort(kind="stable").tolist()
     fewest = -(-sum(lengths) // (layout.token_budget * layout.ranks))
@@ -280,8 +287,9 @@ def _even_out(groups: list[Group], lengths: list[int], budget: int) -> int:
 def _even_out_work(groups: list[Group], work: Measure, fit: Callable[[list[Group]], bool]) -> None:
     """Balance the micro-batches in `groups` in place, by moving or swapping rows between the heaviest and the lightest.
 
-    `work` measures the micro-batches' costs, and `fit` says whether micro-batches stay within the token budget. The
-    balancing stops when no tried change both fits and lowers the heavier cost.
+    `work` returns the cost of each given micro-batch. `fit` returns whether the given micro-batches are within the
+    token budget. A change is made only if it fits and lowers the cost of the heavier micro-batch. Balancing stops when
+    no such change is found.
     """
     loads, row_work = work(groups).tolist(), work([[row] for row in range(sum(map(len, groups)))]).tolist()
     for _ in row_work:
@@ -326,8 +334,7 @@ def _sort_and_cut(sizes: Sizes, layout: Layout) -> list[Group]:
 
     def cut_evenly(rounds: int) -> list[Group]:
         """Cut the rows into `rounds` micro-batches per rank, so that the largest one is as small as possible."""
-        slots = rounds * layout.ranks
-        groups = _tightest_cut(longest_first, cut, slots, max(lengths.max(), lengths.sum() // slots), layout)
+        groups = _tightest_cut(longest_first, cut, rounds, lengths.max(), lengths.sum(), layout)
         while len(groups) < min(min_groups, len(sizes)):
             # One long row can raise the limit so far that the short rows fill fewer groups than a pipeline needs. Halve
             # the group with the most rows.

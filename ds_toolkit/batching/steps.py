@@ -48,9 +48,9 @@ class Position(NamedTuple):
 def _epoch_order(mixture: tuple[tuple[int, int], ...], seed: int | None, epoch: int) -> NDArray[np.int64]:
     """Return the row indices of one epoch, in training order.
 
-    For each data source, `mixture` gives its number of rows and the number of rows to take from it. Every row is taken
-    as many times as the source fits whole into that number. The remainder comes from a fixed permutation of the source,
-    which each epoch continues. So taking half of a source visits all its rows within two epochs.
+    `mixture` has one pair for each data source: its number of rows, and the number of rows that an epoch takes from it.
+    For example, (100, 250) takes every row twice, plus 50 extra rows. The extra rows rotate from epoch to epoch through
+    a fixed permutation of the source, so the next epoch gets the other 50.
     """
     chosen, offset = [], 0
     for number, (size, taken) in enumerate(mixture):
@@ -178,10 +178,10 @@ class StepBuilder(Dataset[Step]):
         return step | {"micro_batches": [self.collate(self._taken(planned)) for planned in own]}
 
     def plan(self, indices: NDArray[np.int64]) -> tuple[list[MicroBatch], Step]:
-        """Schedule the step with the rows at `indices`, without loading or collating the rows.
+        """Schedule the step that consists of the rows at `indices`, without loading or collating the rows.
 
-        Return the plans of this rank's micro-batches, and a `Step` that has all its counts but an empty
-        `micro_batches`.
+        Return two values: the plan of each of this rank's micro-batches, and a `Step` with the step's row and token
+        counts. The `Step`'s list of `micro_batches` is left empty.
         """
         plan = plan_step(self.rows, indices, self.layout())
         computed = [sum(batch.computed_tokens for batch in share) for share in plan]

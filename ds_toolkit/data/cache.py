@@ -9,8 +9,7 @@ import os
 import signal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from dataclasses import asdict, dataclass, field
 from itertools import chain, islice
 from pathlib import Path
@@ -63,10 +62,10 @@ class Skipped:
 
 
 def read_or_build(path: Path, read: Callable[[], T | None], build: Callable[[], T], failure: str) -> T:
-    """Return a cached value by calling `read`. If `read` returns None, call `build` to make the cache file `path`.
+    """Return a value from the cache file `path` by calling `read`. If `read` returns None, return `build()` instead.
 
-    A file lock lets only one rank build, while the other ranks wait and then read. An OSError becomes a `UserError`
-    whose message begins with the text `failure`.
+    `build` must write the cache file. A file lock lets only one rank build, while the other ranks wait and then read.
+    If an OSError occurs, raise a `UserError` whose message begins with the text `failure`.
     """
     with explaining_os_errors(failure, "Make room, or set HF_DATASETS_CACHE."):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -80,11 +79,13 @@ def read_or_build(path: Path, read: Callable[[], T | None], build: Callable[[], 
 def encoded(
     source: Source, digest: str, encode: Encode, key: str, limit: int | None, workers: int
 ) -> tuple[datasets.Dataset, Skipped]:
-    """Tokenise a source, or load its tokens from the cache. Return the Arrow table and a summary of skipped bad rows.
+    """Tokenise a data source, or load its tokens from the cache. Return the Arrow table and a summary of skipped rows.
 
-    `key` names the cache file. `digest` is the source's checksum at the time when `key` was computed, and reveals a
-    source that changed while it was read. One rank tokenises while the other ranks wait. The cache file gets its final
+    `key` is the name of the cache file. One rank writes that file while the other ranks wait. The file gets its final
     name only once it is complete.
+
+    `digest` is a checksum of the source, taken before this call. If the checksum is different after tokenising, the
+    source has changed meanwhile, and `UserError` is raised.
     """
     path = cache_folder("rows") / f"{key}.arrow"
     partial, metadata_path = path.with_suffix(".partial"), path.with_suffix(".json")
@@ -128,11 +129,13 @@ def _skipped_if_valid(path: Path, metadata_path: Path) -> Skipped | None:
 def _write(
     path: Path, source: Source, encode: Encode, limit: int | None, workers: int
 ) -> tuple[Skipped, dict[str, str]]:
-    """Tokenise a source into an Arrow file.
+    """Tokenise a data source into the Arrow file `path`.
 
-    Return two values. The first summarises the skipped bad rows. The second maps image paths to their file size and
-    modification times. It lists the images that were opened but are not in the table, because their row was bad or was
-    truncated.
+    Return two values:
+
+    - a summary of the bad rows that were skipped;
+    - the images that were opened but are not in the Arrow file, because their row was bad or truncated. This is a dict
+      from each image's path to its file size and modification times.
     """
 
     def work(chunk: Chunk) -> tuple[Any, list[Record], dict[str, str]]:
@@ -201,7 +204,7 @@ def _parallel_map(work: Callable[[Chunk], Any], chunks: Iterator[Chunk], workers
             if len(pending) >= 2 * workers:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
-    except BrokenProcessPool:
+    except BrokenExecutor:
         raise ToolkitError("A process that tokenises rows was killed. Lower --preprocessing_num_workers.") from None
     finally:
         pool.shutdown(cancel_futures=True)

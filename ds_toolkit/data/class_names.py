@@ -43,7 +43,7 @@ def with_class_names(records: Iterable[Record], features: Mapping[str, Any]) -> 
 
 
 def as_stored(value: Any) -> Any:
-    """Return a column's value with each `ClassName` turned back into its number."""
+    """Undo `with_class_names` for one cell: turn each class name back into the class number that the dataset stores."""
     if isinstance(value, list) and value and isinstance(value[0], ClassName | list):
         return [*map(as_stored, value)]
     return value.number if isinstance(value, ClassName) else value

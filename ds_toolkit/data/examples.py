@@ -96,7 +96,10 @@ class Judged:
 
 @dataclass(frozen=True)
 class Prompted:
-    """A prompt to sample completions from. `record` holds, as JSON, the row's values that reward functions receive."""
+    """A GRPO prompt, from which completions are sampled.
+
+    `record` is a JSON string with the values that the reward functions receive, such as the row's reference answer.
+    """
 
     prompt: "Example"
     record: str
@@ -136,7 +139,7 @@ class RowSchema:
 
 
 def tokens_in(fields: Fields, has_labels: bool) -> Tokens:
-    """Read and validate the columns of a row that is tokenised already."""
+    """Validate a row that the data file stores as token ids, and return its token columns, such as "input_ids"."""
     ids = integers_in(fields, "input_ids")
     mask, types = (integers_in(fields, name) if fields.get(name) is not None else None for name in TOKEN_COLUMNS[2:])
     if mask and (len(mask) != len(ids) or not any(mask)):

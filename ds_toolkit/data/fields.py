@@ -139,8 +139,8 @@ def truth_of(value: Any) -> bool | None:
 def number_of(value: Any) -> float | None:
     """Return the value as a float, or None if it is not a number.
 
-    A comma is read as a decimal separator, so "1,5" is 1.5. Callers that see the whole column check whether its commas
-    may be thousands separators instead.
+    A comma is read as a decimal separator, so "1,5" is 1.5. That is wrong for "1,500" if it means 1500, but one value
+    cannot show which is meant. Callers that read a whole column check for this.
     """
     if isinstance(value, str) and _NUMBER.fullmatch(digits := unicodedata.normalize("NFKC", value).strip()):
         value = float(digits.replace(",", "."))

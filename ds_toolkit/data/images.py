@@ -60,9 +60,9 @@ def made_up(width: int, height: int) -> RowImage:
     return RowImage(path="", stamp="", checksum=0, width=width, height=height, start=0, end=0, values=0)
 
 
-def moved(images: list[RowImage], by: int) -> list[RowImage]:
-    """Return a row's images with the start and end of their token ranges shifted by `by` tokens."""
-    return [image | {"start": image["start"] + by, "end": image["end"] + by} for image in images]
+def moved(images: list[RowImage], offset: int) -> list[RowImage]:
+    """Return a row's images with their token positions increased by `offset`, as when tokens are put before the row."""
+    return [image | {"start": image["start"] + offset, "end": image["end"] + offset} for image in images]
 
 
 def within(images: list[RowImage], start: int, end: int) -> list[RowImage]:
@@ -178,10 +178,10 @@ def cache_image(data: bytes) -> str:
 
 
 def are_unchanged(table: Path, left_out: Mapping[str, str]) -> bool:
-    """Return whether all image files of a cached table of rows have the same size and modification times as before.
+    """Return whether the image files of a cached table of rows are unchanged since the table was written.
 
-    `left_out` lists further image files to check, which are not in the table. It maps each path to the size and times
-    that the file had when the table was written.
+    A file counts as unchanged if its size and modification times are the same. `left_out` adds images that are not in
+    the table, such as those of bad rows. It maps each path to the file's earlier size and times.
     """
     for batch in pyarrow.ipc.open_stream(pyarrow.memory_map(str(table))):
         paths, stamps = (batch["images"].values.field(name).to_pylist() for name in ("path", "stamp"))

@@ -70,10 +70,10 @@ class LabelSpace:
 
     @cached_property
     def _indices(self) -> dict[str, int]:
-        """The class index for each accepted spelling of a label.
+        """A map from each accepted spelling of a label to its class index.
 
-        A label may be a class name, in any letter case if that is unambiguous. It may also be the class index, unless
-        some class name is itself a number.
+        A class name is accepted in any letter case, unless two classes differ only in case. An index such as "2" is
+        accepted too, unless some class has a number as its name.
         """
         indices = {name: index for index, name in enumerate(self.names)}
         spellings = Counter(name.casefold() for name in indices)
@@ -119,10 +119,11 @@ class LabelSpace:
 
 @lru_cache(16)
 def _are_class_numbers(names: tuple[str, ...], declared: tuple[str, ...]) -> bool:
-    """Return whether a model's class `names`, such as "0" or "LABEL_0", are only indices into the list `declared`.
+    """Return whether a model's classes are mere numbers that stand for a data file's named classes.
 
-    `declared` holds the class names that the data file stores. The answer is False if those are the same numbers as in
-    `names`, because the numbers are then real class names.
+    `names` are the model's classes, and `declared` are the file's. For example, ("LABEL_0", "LABEL_1") and ("neg",
+    "pos") give True. But ("0", "1") and ("1", "0") give False, because there the numbers are the file's own class
+    names.
     """
     numbers = {name.removeprefix("LABEL_") for name in names}
     return numbers <= {*map(str, range(len(declared)))} and not numbers <= {*map(_name, declared)}
@@ -145,8 +146,9 @@ def as_negative_and_positive(names: Sequence[str]) -> tuple[str, str] | None:
 def number_in(value: Any) -> float | None:
     """Return a label as a number, or None if the label is not a number.
 
-    A class name from a `datasets.ClassLabel` column is converted too. If the column has just a negative and a positive
-    class, such as "no" and "yes", these become 0 and 1. Otherwise a name becomes the index of its class.
+    A class name from a `datasets.ClassLabel` column becomes the index of its class. The exception is a column with just
+    a negative and a positive class, such as "no" and "yes". The negative class then becomes 0, and the positive class
+    1.
     """
     if (number := number_of(value)) is not None or not isinstance(value, ClassName):
         return number
@@ -178,8 +180,8 @@ def survey(
 ) -> LabelSpace:
     """Infer from all values of a label column whether it holds single classes, sets of classes or numbers.
 
-    The result also has the class names, or the range of the numbers. `column` names the column and its file in
-    messages. `known` holds the classes that the model already has.
+    Return a `LabelSpace` with that answer, and with the class names or the range of the numbers. `column` is the phrase
+    by which messages refer to the column. `known` holds the class names that the model already has.
     """
     distinct = {(repr(value), _declared(value)): value for value in values if value is not None and value == value}
     cells = list(distinct.values())
@@ -244,10 +246,10 @@ def _classes(values: Iterable[Any], column: str, known: Sequence[str]) -> tuple[
 
 
 def _merge_letter_case(names: set[str], fixed: Iterable[Sequence[str]], column: str) -> list[str]:
-    """Return the class names, keeping only one of any names that differ only in letter case.
+    """Return the class names, merging names that differ only in letter case: "Spam" and "spam" become "spam".
 
-    `fixed` holds existing lists of classes, such as the model's. Names stay separate if one of these lists has them as
-    separate classes.
+    `fixed` holds existing lists of classes, such as the model's. If such a list has both "Spam" and "spam", the two
+    names are not merged.
     """
     case_sensitive = {
         name for classes in fixed for name, count in Counter(map(str.casefold, classes)).items() if count > 1

@@ -40,9 +40,13 @@ class MismatchedRows(Rows):
             partners[cycle] = np.roll(cycle, -1)
         prompts, checksums = rows.column("prompt_size"), rows.column("checksum")
         lengths = np.minimum(prompts + (rows.column("source_size") - prompts)[partners], max_length)
-        columns = {"source_size": lengths, "target_size": 0 * lengths, "items": rows.column("items")}
         table = datasets.Dataset.from_dict(
-            columns | {"checksum": checksums * _MIXER + checksums[partners] + max_length}
+            {
+                "source_size": lengths,
+                "target_size": 0 * lengths,
+                "items": rows.column("items"),
+                "checksum": checksums * _MIXER + checksums[partners] + max_length,
+            }
         )
         return cls(rows.source, rows.schema, rows.fingerprint, table, rows, partners, max_length)
 

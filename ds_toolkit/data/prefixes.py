@@ -1,9 +1,11 @@
 """Finds the token prefixes that the sequences of a training step have in common.
 
-The sequences are sorted by their tokens. This is called the "tree order", because it lists the leaves of their prefix
-tree from left to right. A sequence's "link" is the length of the prefix that it shares with the previous sequence in
-that order. The links describe the whole tree, because any two sequences share as many tokens as the smallest link
-between them.
+The sequences are sorted by their tokens, like words in a dictionary. This is called the "tree order", because it lists
+the leaves of their prefix tree from left to right.
+
+A sequence's "link" is the number of leading tokens that it shares with the previous sequence in that order. The links
+also give the shared prefix of sequences that are not neighbours. For example, if B shares 20 tokens with A, and C
+shares 12 with B, then C shares min(20, 12) = 12 with A.
 """
 
 from itertools import pairwise
@@ -69,11 +71,12 @@ def common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
 
 
 def links_within(positions: NDArray[np.int64], links: Links | None) -> Links:
-    """Select some of the sorted token sequences, and return how many leading tokens each shares with the previous one.
+    """For a subset of sorted token sequences, return how many leading tokens each shares with the one before it.
 
-    `links` has those counts for the full sorted list, as `tree_order` returns them. `positions` gives the selection, as
-    ascending positions in the full list. It may also hold several selections one after another. The count for the first
-    sequence of each selection is then meaningless.
+    `links` holds the same counts for the full sorted list. `positions` holds the subset's indices in the full list, in
+    ascending order. For example, `links=[0, 20, 12]` and `positions=[0, 2]` give `[0, 12]`.
+
+    Several subsets may be concatenated in `positions`. The caller must then ignore the first count of each subset.
     """
     if links is None or len(positions) < 2:
         return np.zeros(len(positions), np.int64)

@@ -82,7 +82,7 @@ class Source:
     def joined(cls, parts: Sequence["Source"], name: str | None = None) -> "Source":
         """Return one source that yields the rows of all `parts` in turn.
 
-        Each row's location for messages, such as "line 12", is prefixed with the name of the part that it comes from.
+        Each row's location gets the name of its part, so that a message says "a.csv, line 12" and not just "line 12".
         """
         if len(parts) == 1:
             return parts[0]

@@ -45,11 +45,13 @@ def advantages(rewards: Floats, scaling: str) -> Floats:
     return result
 
 
-def completed(like: Rows, prompts: Sequence[Sequence[int]], completions: Sequence[Any], together: int = 1) -> Rows:
+def completed(
+    prompt_rows: Rows, prompts: Sequence[Sequence[int]], completions: Sequence[Any], together: int = 1
+) -> Rows:
     """Build training rows from prompts and their sampled completions. Only the completions' tokens get labels.
 
-    A prompt and its completion make one sequence, and each row holds `together` consecutive sequences. All other
-    attributes, such as the data source and the schema, are copied from the rows `like`.
+    Each prompt and its completion make one token sequence. Every `together` consecutive sequences make one row. The
+    result takes its other attributes, such as the data source, from `prompt_rows`.
     """
     lengths = np.array(
         [(len(prompt), len(completion)) for prompt, completion in zip(prompts, completions, strict=True)]
@@ -69,4 +71,4 @@ def completed(like: Rows, prompts: Sequence[Sequence[int]], completions: Sequenc
     }
     # Without a fingerprint, `datasets` would hash the whole table.
     table = datasets.Dataset(pyarrow.table(columns), fingerprint="completions")
-    return replace(like, table=table, parts=(), passes=1.0)
+    return replace(prompt_rows, table=table, parts=(), passes=1.0)

@@ -141,9 +141,7 @@ class Rows:
         """Yield the raw rows of the data source from which these tokenised rows were made."""
         if self.parts:
             return chain.from_iterable(part.records() for part in self.parts)
-        numbers = self.column("number")
-        is_used = np.zeros(numbers.max() + 1, dtype=bool)
-        is_used[numbers] = True
+        is_used = np.bincount(self.column("number")) > 0
         return compress(islice(self.source.scan(), len(is_used)), is_used)
 
     def place_of(self, index: int) -> str:
@@ -152,10 +150,10 @@ class Rows:
         return f"{part.source.name}, {self.table[int(index)]['place']}"
 
     def counted_at(self, chosen: NDArray[np.bool_], qualifier: str = "") -> str:
-        """Return a phrase such as "5 rows of train.csv (line 2; line 7; ...)" for the rows in the mask `chosen`.
+        """Describe the rows in the mask `chosen` for a message, as in "5 rows of train.csv (line 2; line 7; ...)".
 
-        A long document that was split into several rows counts once. `qualifier` is inserted after the file's name,
-        as in "5 rows of train.csv with nothing left to learn".
+        A long document that was split into several rows counts once. The text `qualifier`, such as " with nothing left
+        to learn", is inserted before the parentheses.
         """
         indices = np.flatnonzero(chosen)
         firsts = indices[np.unique(self.column("number")[indices], return_index=True)[1]]
@@ -181,23 +179,23 @@ class Rows:
         }
 
     def learnt(self) -> NDArray[np.int64]:
-        """Return, for each row, the number of positions at which the output head makes a prediction."""
+        """Return the number of target tokens in each row: the positions at which the output head computes logits."""
         return self.column("learnt" if "learnt" in self.table.column_names else "items")
 
     def learnt_by_sequence(self) -> NDArray[np.int64]:
-        """Estimate, for each token sequence, the number of positions at which the output head makes a prediction.
+        """Estimate the number of target tokens in each token sequence.
 
-        This is an estimate because the number is stored per row, and a row such as a preference pair has several
-        sequences. The row's number is divided among them in proportion to their lengths.
+        Only each row's total is stored, and a row such as a preference pair has several sequences. So the row's total
+        is divided among its sequences in proportion to their lengths.
         """
         sequences = self.sequences
         shares = np.add(*sequences.sizes.T) / sequences.row_tokens[sequences.rows]
         return np.asarray((self.learnt()[sequences.rows] * shares).round(), np.int64)
 
     def sizes(self) -> NDArray[np.int64]:
-        """Return an array of the shape (rows, 2) with each row's number of input tokens and of decoder tokens.
+        """Return each row's number of input tokens and number of decoder tokens, as an array of the shape (rows, 2).
 
-        The second number is `Row.target_size`, which counts the decoder tokens of an encoder-decoder.
+        The decoder tokens (`Row.target_size`) are the target sequence of an encoder-decoder model.
         """
         return np.stack([self.column("source_size"), self.column("target_size")], axis=1)
 
@@ -265,7 +263,7 @@ def load_rows(
     limit: int | None = None,
     workers: int = 1,
 ) -> Rows:
-    """Tokenise a data source, or only its first `limit` rows. Each file's columns are recognised separately."""
+    """Tokenise a data source, or only its first `limit` rows. The source's files may have different columns."""
     parts, groups = [], group_by_schema(source, recognise)
     # This must follow recognising the schemas, because recognising a chat may give the tokenizer a chat template.
     identity = encoder_identity()

@@ -1,7 +1,7 @@
 """Indexes the token sequences in a table of rows.
 
-Most rows are one sequence. A preference pair has two. A chat has several if its template renders an answer differently
-once other turns follow it.
+Most rows are one sequence. A preference pair is two. A chat may be several, because some chat templates rewrite earlier
+answers, for example by dropping their reasoning. Each such answer is then trained in a sequence of its own.
 """
 
 from collections.abc import Iterable
@@ -56,10 +56,10 @@ class SequenceImages:
         return slice(*self.sequences.searchsorted([number, number + 1]))
 
     def computed_values(self, numbers: Iterable[int], shared: Iterable[int]) -> int:
-        """Count the pixel values that the vision tower gets for the sequences with the indices `numbers`.
+        """Count the pixel values that the vision tower processes for the token sequences with the indices `numbers`.
 
-        `shared` gives the length of each sequence's shared prefix. An image in a shared prefix is not counted, because
-        it is computed for an earlier sequence.
+        `shared` says how many leading tokens each sequence shares with the previous sequence. Images within those
+        tokens are not counted, because they are processed only once, for the previous sequence.
         """
         if not len(self):
             return 0
@@ -105,10 +105,12 @@ class Sequences:
         self.sizes[counts[self.rows] > 0, 0] = lengths
 
     def of_step(self, rows: Indices, shares: bool) -> tuple[Indices, Links | None]:
-        """Return the indices of the sequences in these rows, and the lengths of the prefixes that they share.
+        """Return the indices of the token sequences in these rows, and the lengths of their shared prefixes.
 
-        If `shares` is true and some sequences have a common prefix, the sequences are sorted by their tokens. The
-        second value then says how many leading tokens each sequence shares with the previous sequence. Otherwise it is
+        The sequences are sorted by their tokens. Each length says how many leading tokens a sequence shares with the
+        previous sequence.
+
+        If `shares` is false, or if no sequences share a prefix, the sequences keep their order and the lengths are
         None.
         """
         counts = self._counts[rows]
@@ -120,10 +122,10 @@ class Sequences:
         return numbers, None
 
     def of_whole_rows(self, rows: Indices, count: int, shares: bool) -> tuple[Indices, Indices, Links | None]:
-        """Find the shared prefixes of rows that each have `count` sequences, which must stay in one micro-batch.
+        """Find the shared token prefixes of rows that cannot be split across micro-batches, such as preference pairs.
 
-        A row's "stem" is the prefix that all of its sequences have in common. A row can share only tokens of its stem
-        with other rows. Return three values:
+        Each row has `count` sequences. The prefix that they all share is called the row's "stem". Rows are sorted by
+        their stems, because only the tokens of a stem can be shared with another row. Return three values:
 
         - the sequences' indices, with the shape (row, sequence);
         - the length of each row's stem;
@@ -161,10 +163,11 @@ class Sequences:
 
     @cached_property
     def _locations(self) -> tuple[list[NDArray[np.int32]], Indices, Indices]:
-        """Where each sequence's tokens are in the Arrow file.
+        """Where each sequence's tokens are in the Arrow file, as three values.
 
-        The three values are the token array of each Arrow chunk, each sequence's chunk index, and each sequence's start
-        within its chunk.
+        - A list with the flat token array of each Arrow chunk.
+        - For each sequence, the index of its chunk in that list.
+        - For each sequence, the position of its first token in that chunk.
         """
         chunks, stored = self._table.data.column("input_ids").chunks, stored_rows(self._table)[self.rows]
         chunk_of_row = np.repeat(np.arange(len(chunks)), [len(chunk) for chunk in chunks])

@@ -1,8 +1,8 @@
-"""Summarises the columns of each data file, recognises what they mean, and groups files that are read alike.
+"""Summarises the columns of each data file, recognises what they mean, and groups files that have the same layout.
 
-The summary, a `Survey`, has a file's columns and the most common kind of value in each, such as text or number. It
-covers all rows, so their order cannot affect how the file is read or which task is chosen. Making it takes one pass
-over the file, so it is cached if the file is long.
+A file's summary (`Survey`) lists its columns, with the most common kind of value in each, such as text or number. The
+summary decides how the file is read and which task is chosen. It is made from all rows, so that the order of the rows
+cannot change those decisions. A long file's summary is cached, because making it means reading the whole file.
 """
 
 import json
@@ -104,9 +104,10 @@ def _read_cache(path: Path) -> Survey | None:
 
 
 def _as_json(value: object) -> object:
-    """Convert an example value that JSON cannot store, so that the summary of a file's columns can be cached as JSON.
+    """Convert a cell value that JSON cannot store, for the cached summary of a file's columns.
 
-    Bytes become a dict with the key "bytes", because such a dict is recognised as an image just as the bytes are.
+    Bytes become `{"bytes": <length>}`, so that the column is still recognised as holding images. Any other value
+    becomes a string.
     """
     return {"bytes": len(value)} if isinstance(value, bytes) else str(value)
 
@@ -172,9 +173,10 @@ def _sides_begin_alike(fields: Fields) -> bool:
 def group_by_schema(
     source: Source, recognise: Callable[[Fields, str], RowSchema]
 ) -> list[tuple[Source, RowSchema, Fields]]:
-    """Join consecutive files whose columns are read in the same way, so that thousands of documents make one table.
+    """Group a data source's consecutive files that have the same layout, so that each group makes one token table.
 
-    For each group, return three values: the files as one `Source`, their `RowSchema`, and all of their column names.
+    Otherwise a folder with thousands of documents would make thousands of tables. For each group, return the joined
+    files (a `Source`), the `RowSchema` that reads their rows, and the names of all their columns.
     """
     # Files with the same columns and kinds of value are recognised only once, so that a notice is not repeated.
     schemas: dict[tuple[tuple[str, str], ...], RowSchema] = {}
@@ -201,10 +203,10 @@ def group_by_schema(
 
 
 def _grouping_key(schema: RowSchema) -> object:
-    """Return a key that is equal for two schemas if they read every row in the same way.
+    """Return a key that is equal for two `RowSchema` objects if they read every row in the same way.
 
-    The key leaves out the columns of a schema with `takes_stored_names`, because that schema reads whichever columns a
-    row has.
+    The key usually includes the columns that the schema reads. They are left out for GRPO's schema
+    (`takes_stored_names`), because it reads all columns of a row, whatever they are.
     """
     return schema.description, schema.folder, () if schema.takes_stored_names else schema.columns
 

@@ -26,7 +26,8 @@ from ds_toolkit.errors import UserError, first_line, suggestion
 class Examples:
     """The data that a user gives for a plain `torch.nn.Module`.
 
-    `content` is a dataset that is indexed by row or, if `is_columnar` is true, a pytree of whole columns.
+    If `is_columnar` is true, `content` is a pytree of columns, such as a dict of tensors. Otherwise `content` is a
+    dataset, and `content[i]` is row i.
     """
 
     content: Any
@@ -139,8 +140,15 @@ class ExampleRows(Rows):
         except (TypeError, RuntimeError) as error:
             raise UserError(f"The rows of {name} make no batch ({first_line(error)}). Give a `collate`.") from error
         ones = np.ones(examples.count, np.int8)
-        sizes = {"source_size": ones, "prompt_size": ones, "target_size": 0 * ones, "tokens_cut": 0 * ones}
-        table = datasets.Dataset.from_dict(sizes | {"items": ones if has_targets else 0 * ones})
+        table = datasets.Dataset.from_dict(
+            {
+                "source_size": ones,
+                "prompt_size": ones,
+                "target_size": 0 * ones,
+                "tokens_cut": 0 * ones,
+                "items": ones if has_targets else 0 * ones,
+            }
+        )
         rows = cls(listed_source(name, []), RowSchema("tensors", lambda fields: fields), "", table, examples)  # type: ignore[arg-type,return-value]
         return replace(rows, fingerprint=rows.digest())
 
@@ -149,9 +157,9 @@ class ExampleRows(Rows):
 
     @property
     def is_digested(self) -> bool:
-        """Whether the checksum from `digest` covers the data's values, rather than only the number of rows.
+        """Whether this data's checksum (`digest`) covers its values, rather than only its number of rows.
 
-        It is False for a torch dataset, because such a dataset may read a file or add random noise for each item.
+        The values of a torch dataset are not covered, because fetching an item may read a file or add random noise.
         """
         return self.examples.is_columnar or isinstance(self.examples.content, datasets.Dataset)
 

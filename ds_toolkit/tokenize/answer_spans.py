@@ -1,7 +1,7 @@
 """Finds which characters of a rendered chat belong to each answer, whatever the chat template is.
 
-An answer's prompt is what the template renders for all earlier turns, followed by the generation prompt. The answer
-starts where that prompt ends, and runs through the token at which generation stops.
+To find where an answer starts, the turns before it are rendered with the generation prompt, as at inference. The answer
+starts where that text ends. It ends with the token at which generation stops.
 """
 
 import re
@@ -51,10 +51,11 @@ class AnswerLocator:
     special_tokens: Collection[str]
 
     def texts(self, supervised: set[int]) -> list[ChatText]:
-        """Render the chat for training, and locate the answers whose turn indices are in `supervised`.
+        """Render the chat for training, and find the character spans of the answers with the turn indices `supervised`.
 
-        The first text in the result is the whole conversation. More texts follow only if the template renders an answer
-        differently once other turns come after it.
+        Return a list of texts with their spans. The first text is the whole conversation, and is usually the only one.
+        But some templates rewrite earlier answers, for example by dropping their reasoning. Each such answer gets an
+        extra text, in which it is the last turn.
         """
         if len(supervised) > _MOST_ANSWERS_RENDERED_WHOLE and (whole := self._long_chat_text(supervised)):
             return [whole]
@@ -79,11 +80,11 @@ class AnswerLocator:
         return texts
 
     def _long_chat_text(self, supervised: set[int]) -> ChatText | None:
-        """Render a long chat and locate its answers in linear time, or return None if this method does not work.
+        """Render a long chat and find its answers' character spans in linear time. Return None if this shortcut fails.
 
-        To save time, each answer is rendered after a short context only: the turns before the chat's first answer, and
-        the two exchanges before the answer itself. The method works only if every answer appears unchanged in the text
-        of the whole chat.
+        The shortcut is to render each answer in a shortened chat. That chat keeps the opening turns, such as the system
+        prompt, and the last two exchanges before the answer. The shortcut fails if an answer comes out differently
+        there than in the whole chat.
         """
         turns, indices = self.turns, answer_indices(self.turns)
         contexts = [turns[: indices[0]] + turns[indices[max(0, n - 2)] : index] for n, index in enumerate(indices)]
@@ -103,19 +104,21 @@ class AnswerLocator:
         return whole
 
     def _prompt_lengths(self, indices: list[int], contexts: list[list[Fields]], text: str) -> list[int] | None:
-        """Return where each answer's prompt ends in the rendered chat `text`, or None if `text` lacks a prompt.
+        """Return the position at which each answer's prompt ends in the rendered chat `text`, or None on a mismatch.
 
-        Rendering every prompt in full would take quadratic time. So only the text that a prompt adds to the previous
-        prompt is worked out, from the few earlier turns in `contexts`, and that text must come next in `text`. A
-        template could depend on still earlier turns, so the full prompt is also checked for answers 1, 2, 4, 8 and so
-        on, and for the last answer.
+        `indices` are the answers' turn indices. `contexts` has a shortened chat for each answer, with only a few of the
+        turns before that answer. Prompts are rendered from these short chats, because rendering every prompt in full
+        would take quadratic time. A mismatch means that a prompt is not found at its expected position in `text`.
         """
         lengths = [len(self.render.prompt(contexts[0]))]
+        # Work out only the text that each prompt adds to the previous prompt. That text must come next in `text`.
         for (previous, index), context in zip(pairwise(indices), contexts[1:], strict=True):
             earlier, prompt = self.render.prompt(context[: previous - index]), self.render.prompt(context)
             if not (prompt.startswith(earlier) and text.startswith(prompt[len(earlier) :], lengths[-1])):
                 return None
             lengths.append(lengths[-1] + len(prompt) - len(earlier))
+        # A template could depend on turns that the short chats leave out. So also check the full prompt of answers 1,
+        # 2, 4, 8 and so on, and of the last answer.
         for number in {len(indices) - 1, *(2**power - 1 for power in range(len(indices).bit_length()))}:
             if self.render.prompt(self.turns[: indices[number]]) != text[: lengths[number]]:
                 return None
@@ -145,10 +148,11 @@ class AnswerLocator:
         return _Answer(prompt, stripped + (self.render.tokenizer.eos_token or ""))
 
     def _realigned_completion(self, turns: list[Fields]) -> str:
-        """Return the rendered text of the last answer, if the rendered chat does not begin with that answer's prompt.
+        """Return the rendered text of a chat's last answer, for a template that renders its prompt inconsistently.
 
-        The answer is taken to start where the rendered chat and the prompt diverge. The comparison begins after the
-        previous turn's content, because earlier turns may be rendered differently as well.
+        Usually the rendered chat begins with the prompt that the answer gets at inference. Here it does not, so the
+        answer is taken to start where the two texts diverge. Only the text after the previous turn's content is
+        compared, because earlier turns may differ too.
         """
         marked = [*turns[:-2], turns[-2] | {"content": MARK}, turns[-1]]
         prompt, text = (whole.rpartition(MARK)[2] for whole in (self.render.prompt(marked[:-1]), self.render(marked)))
@@ -157,10 +161,10 @@ class AnswerLocator:
         return text[len(shared) :].lstrip() if prompt[-1:].isspace() else text[len(shared) :]
 
     def _next_turn_opener(self, after_tool_call: bool) -> str | None:
-        """Return what the template writes after an answer, through the special token that opens the next turn.
+        """Return the text that the template writes after an answer, up to and including the next turn's opening token.
 
-        Some templates have no end-of-turn token, so generation must stop at that opening token instead. Return None if
-        the next turn does not open with such a token.
+        This is for templates without an end-of-turn token, where generation must stop at the next turn's opening token
+        instead. Return None if the next turn does not open with a special token.
         """
         render, turns = replace(self.render, tools=None), [QUESTION, TOOL_CALL if after_tool_call else ANSWER]
         answered, longer = render(turns), render([*turns, TOOL_RESULT if after_tool_call else QUESTION])
@@ -173,10 +177,11 @@ class AnswerLocator:
         return None
 
     def _span_within(self, text: str, start: int, completion: str, reply: Fields) -> Span | None:
-        """Return the character span of an answer's `completion` at position `start` of `text`, or None if it is absent.
+        """Check that the rendered chat `text` has an answer at position `start`. Return its span, or None if not.
 
-        `reply` is the answer's turn. If that turn has no reasoning, `completion` may begin with an empty reasoning
-        block, which `text` is allowed to lack.
+        `reply` is the answer's turn, and `completion` is its rendered text. Some templates put an empty
+        `<think></think>` block before an answer without reasoning. The answer is also accepted if `text` lacks that
+        block.
         """
         calls = [call["function"]["name"] for call in reply.get("tool_calls", ())]
         contents = filter(None, (reply["content"].strip(), *calls))

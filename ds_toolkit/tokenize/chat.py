@@ -61,7 +61,8 @@ class Encoded(NamedTuple):
 class ChatEncoder:
     """Tokenises chats with a tokenizer's chat template.
 
-    `variables` are passed to the template, and the template writes `date` instead of today's date.
+    `variables` are extra variables for the template, such as `enable_thinking`. If the template writes today's date,
+    `date` replaces that date.
     """
 
     tokenizer: Any
@@ -74,9 +75,9 @@ class ChatEncoder:
     def encode(self, chat: Chat, learns_all: bool = False) -> list[Encoded]:
         """Tokenise a chat into one or more sequences, of which the last is the whole conversation.
 
-        An answer gets an extra sequence if the template renders it differently once other turns follow it. If the chat
-        ends with a question, the last sequence ends with the generation prompt. With `learns_all`, the labels cover the
-        prompts too.
+        Some templates rewrite earlier answers, for example by dropping their reasoning. Each such answer gets an extra
+        sequence. If the chat ends with a question, the generation prompt is appended. With `learns_all`, the labels
+        cover the prompts as well as the answers.
         """
         turns = [self._without_end_token(message) for message in chat.messages]
         hidden = replace(chat, messages=self._delimiters.hidden(turns), tools=self._delimiters.hidden(chat.tools))
@@ -97,8 +98,8 @@ class ChatEncoder:
     def _sequences(self, chat: Chat, learns_all: bool = False, delimiters: Delimiters | None = None) -> list[Encoded]:
         """Render a chat with the template, and tokenise it into one or more sequences.
 
-        If the caller has replaced control tokens in the chat's text with private-use characters, it passes the
-        `delimiters` object that did so. Those strings are then tokenised as ordinary text.
+        A user's text may spell out a control token, such as `<|im_end|>`. To have it tokenised as ordinary text, first
+        mask it with `Delimiters.hidden`, and pass the same object as `delimiters`.
         """
         turns, render, remark = self._prepare(chat)
         locator = AnswerLocator(render, turns, self._special_tokens)
@@ -167,8 +168,8 @@ class ChatEncoder:
     ) -> Encoded:
         """Tokenise a rendered chat, and set its labels.
 
-        The labels cover the answers and the character spans in `added`. They leave out the spans in `removed`, and all
-        image tokens.
+        The loss covers the chat's answers, and any further character spans in `added`. It does not cover image tokens,
+        or the character spans in `removed`.
         """
         text, answers, image_spans = sequence.text, sequence.answers, list[Span]()
         if self.images and images:
@@ -260,10 +261,9 @@ class ChatEncoder:
 
     @cached_property
     def _image_placeholder(self) -> str | None:
-        """The placeholder text to put into a turn for each image.
+        """The placeholder text, such as `<image>`, to insert into a turn's text for each image.
 
-        It is None if the chat template writes the placeholder itself for content parts of the type "image", or if the
-        run takes no images.
+        It is None if the run has no images. It is also None if the chat template inserts the placeholder by itself.
         """
         if not self.images:
             return None

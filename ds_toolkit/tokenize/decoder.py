@@ -52,10 +52,10 @@ class DecoderEncoder(Encoder):
         return self.adopt(self.prompting.recognise(fields, source, split))
 
     def adopt(self, schema: RowSchema) -> RowSchema:
-        """Set up the tokenizer for a file that is read with `schema`, and return the schema.
+        """Prepare the tokenizer for a data file that is read with `schema`, and return `schema` unchanged.
 
-        Only chats need this. The tokenizer gets a chat template if needed, and the template's end-of-turn tokens are
-        noted, so that generation can stop at them.
+        Nothing is done unless the file holds chats. For chats, the tokenizer gets a chat template if it needs one. The
+        template's end-of-turn tokens are also stored, so that generation can stop at them.
         """
         if not schema.is_chat:
             return schema
@@ -163,7 +163,7 @@ class SupervisedEncoder(DecoderEncoder):
         return [as_one_row([self.sequences.cut(sequence, self.max_length) for sequence in sequences])]
 
     def _piece_length(self, example: Example) -> int | None:
-        """Return the length at which this example is split into several rows, or None if it is never split."""
+        """Return the length of the rows into which a long example is split, or None if it is never split."""
         if self.settings.long_rows not in (None, "split"):
             return None
         if self.sequences.is_document(example):

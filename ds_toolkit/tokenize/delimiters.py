@@ -55,10 +55,11 @@ class Delimiters:
         return not text.isascii() and any(alias in text for alias in self._aliases.values())
 
     def tokenised(self, text: str) -> tuple[list[int], list[Span]]:
-        """Return the token ids and character offsets of a text in which `hidden` has replaced a user's control tokens.
+        """Tokenise a rendered chat, and return the token ids and their character offsets. No BOS or EOS token is added.
 
-        The replaced strings are tokenised as ordinary text, and all other control tokens as usual. No BOS or EOS token
-        is added.
+        Control tokens that a user typed, such as `<|im_end|>`, must have been replaced with aliases by the method
+        `hidden`. They are restored, and tokenised as ordinary text. The control tokens that the template wrote get
+        their usual ids.
         """
         swapped = self._token_or_alias.sub(lambda found: self._swaps[found[0]], text)
         encoding = self._aliased_tokenizer.encode(swapped, add_special_tokens=False)
@@ -89,7 +90,11 @@ class Delimiters:
 
 
 class EndToken(Delimiters):
-    """Keeps the EOS token from occurring before the end of an answer that is tokenised without a chat template."""
+    """Handles the text of the EOS token, such as `</s>`, in an answer that is tokenised without a chat template.
+
+    In the middle of an answer, that text is tokenised as ordinary text, because a real EOS token would teach the model
+    to stop there.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer, [tokenizer.eos_token])

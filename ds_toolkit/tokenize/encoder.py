@@ -42,9 +42,10 @@ class Encoder:
     tokenizer_settings: dict[str, Any] = {}  # noqa: RUF012 (replaced, never changed)
 
     def __init__(self, source: ModelSource, settings: Settings, head: Head) -> None:
-        """Store the settings and `source`, the description of the model to load, with its head set to `head`.
+        """Store the run's settings, and the description of the model to load (`source`).
 
-        A subclass may change `self.settings` and `self.source` afterwards.
+        `head` says which output head to load the model with. A subclass may change `self.settings` and `self.source`
+        afterwards.
         """
         self.source, self.settings = replace(source, head=head, sentence=None), settings
         self.images = ImageEncoder(source.processor, settings.max_pixels) if source.processor else None
@@ -111,9 +112,10 @@ class Encoder:
         return "it has no answer tokens. Check its answers or labels."
 
     def past_positions(self, rows: Rows) -> NDArray[np.bool_]:
-        """Return a mask of the rows that were truncated only because they exceed the model's context length.
+        """Return a mask of the rows that were truncated at the model's context length, rather than by a length flag.
 
-        The base class marks no row. That suits a model such as BERT, because its input is truncated at inference too.
+        This base method marks no row, because truncation is normal for a model such as BERT: it happens at inference
+        too.
         """
         return np.zeros(len(rows), np.bool_)
 
@@ -123,9 +125,10 @@ class Encoder:
 
     @property
     def usual_length(self) -> int:
-        """The sequence length to assume when the data does not determine it.
+        """The sequence length to use when the data does not suggest one, as when splitting a long document into rows.
 
-        It is --max_length if that is set, and otherwise the default length limit, but at most 2,048.
+        It is --max_length if that flag is set. Otherwise it is this encoder's length limit or 2,048, whichever is
+        smaller.
         """
         return self.settings.max_length or min(self.max_length, USUAL_LENGTH)
 
@@ -165,8 +168,8 @@ class Encoder:
     def length_of(self, flag: str, default: int, limit: int | None = None) -> int:
         """Return the value of a length flag such as --max_length, or `default` if the flag is unset.
 
-        The default is lowered to `limit`, which is the model's context length unless given. A flag above that limit
-        raises `UserError`.
+        The result never exceeds `limit`, which defaults to the model's context length. A larger `default` is lowered to
+        the limit, and a larger flag raises `UserError`.
         """
         given, limit = self.settings.value(flag), limit or self.source.position_limit
         if given and limit and given > limit:

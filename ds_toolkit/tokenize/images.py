@@ -1,4 +1,4 @@
-"""Runs a model's processor on images. It gives their tokens when a row is tokenised, and their pixels for a batch."""
+"""Runs a model's image processor, to get the image tokens of a row and the pixel values of a batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -79,9 +79,10 @@ class ImageEncoder:
         return UserError(f"{type(self.processor).__name__} cannot be used for images: {reason}. Use another model.")
 
     def call(self, by_row: Sequence[Sequence[RowImage]], text: str = "", **options: Any) -> Any:
-        """Run the processor on a batch, given each row's images.
+        """Run the model's processor on a batch, and return its output. `by_row` lists each row's images.
 
-        Each row's text is one placeholder for each of its images, followed by `text`.
+        The processor needs a text for each row too. That text is one image placeholder for each image, followed by
+        `text`.
         """
         texts = [self.placeholder * len(images) + text for images in by_row]
         pixels = [[*map(pixels_of, images)] for images in by_row]
@@ -110,9 +111,9 @@ class ImageEncoder:
     def located(self, image: RowImage, tokens: list[int], positions: list[int]) -> RowImage:
         """Return `image` with `start` and `end` set to the range of its tokens in the row `tokens`.
 
-        `positions` are the indices of all tokens that overlap the text that the processor wrote for the image. The
-        range is trimmed to begin and end with one of the tokenizer's added tokens, because an ordinary token at either
-        end may have merged with the surrounding text.
+        `positions` are the indices of the tokens that may belong to the image. Ordinary tokens at either end are left
+        out, because they may have merged with the surrounding text. So the range begins and ends with an added token,
+        such as `<image>`.
         """
         added = [position for position in positions if tokens[position] in self._added]
         return image | {"start": added[0], "end": added[-1] + 1}
@@ -144,9 +145,9 @@ class ImageEncoder:
 
     @cached_property
     def blank_row(self) -> Row:
-        """A row with one dummy image and no loss.
+        """A row with one dummy image, which adds nothing to the loss.
 
-        When all ranks must run the vision tower together, a rank whose batch has no images adds this row to it.
+        A rank adds this row to a batch without images, if all ranks must run the vision tower together.
         """
         return self.dummy_row(BLANK_SIZE)
 

@@ -76,8 +76,8 @@ class LabelledEncoder(Encoder):
     def text_limit(self, stored: int | None = None) -> int:
         """Return the most tokens that a text may have: --max_length, or else the model's own limit at inference.
 
-        For RoBERTa and its relatives, the context length in the config is reduced by 2, because it counts two positions
-        that no token can take.
+        RoBERTa and its relatives take 2 tokens fewer than their config says, because they reserve two position
+        embeddings.
         """
         limit, usable = self.source.position_limit, getattr(self.source.tokenizer, "model_max_length", None)
         if limit and self.source.config.model_type.endswith(("roberta", "camembert", "mpnet", "longformer")):
@@ -119,7 +119,10 @@ class LabelledEncoder(Encoder):
 
 
 def labelled_row(tokens: list[int], segments: list[int], sizes: tuple[int, int], tokens_cut: int) -> Row:
-    """Return a tokenised row whose label and score are not set yet. `sizes` are its `source_size` and `target_size`."""
+    """Return a `Row` of these tokens for a classifier or an embedding model. The caller fills in the label or score.
+
+    `sizes` gives the row's "source_size" and "target_size".
+    """
     if not sizes[0]:
         raise BadRowError("its text has no tokens. Remove the row")
     return Row(

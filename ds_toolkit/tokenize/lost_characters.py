@@ -27,10 +27,10 @@ class Alphabet:
         self._tried, self._lost, self._unknown = {IMAGE}, set[str](), set[str]()
 
     def marked(self, rows: list[Row], example: Example) -> list[Row]:
-        """Note in an example's tokenised `rows` which of its characters do not survive tokenising and decoding.
+        """Return an example's tokenised `rows`, annotated with the characters that tokenising and decoding lose.
 
-        The key "lost" gets all such characters. The key "unknown" gets the characters of answers that become the
-        unknown token. If no character is lost, the rows are returned unchanged.
+        Each row's "lost" entry lists all such characters. Its "unknown" entry lists only the characters in answers that
+        become the unknown token. If no character is lost, the rows are returned unchanged.
         """
         lost, unknown = set[str](), set[str]()
         for text, is_answer in _texts_of(example):

@@ -96,10 +96,10 @@ def answers_in(encoder: DecoderEncoder, pair: Preference) -> list[Encoded]:
 
 
 def judged_row(encoder: DecoderEncoder, answers: list[Encoded]) -> Row:
-    """Build a preference row from a pair's two sequences, or from one sequence. Each is truncated to `max_length`.
+    """Join the tokenised chosen and rejected sequence into one row. `answers` may also be one sequence, as in KTO.
 
-    The row is one term of the loss. It adds nothing to the loss if truncation leaves a sequence without an answer, or
-    if both sequences are then equal.
+    Each sequence is first truncated to the encoder's `max_length`. The row counts as one term of the loss. It is left
+    out of the loss if truncation removes a whole answer, or if the two sequences end up equal.
     """
     sides = [encoder.sequences.cut(TokenSequence(answer), encoder.max_length) for answer in answers]
     are_distinct = len({tuple(side["input_ids"]) for side in sides}) == len(sides)

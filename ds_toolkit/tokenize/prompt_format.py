@@ -1,9 +1,10 @@
 """Stores how a model was prompted in training, so that it is prompted in the same way afterwards.
 
-This prompt format includes the system prompt, the prefix and whether a chat template was applied. It is saved in the
-tokenizer's files, because they go with the model into checkpoints, exports and the hub. The toolkit reads it from there
-as flags, together with the chat template that training used. Other programs know nothing of those flags, so the saved
-chat template has the format built in (`served_template.py`).
+This "prompt format" includes the system prompt, --source_prefix, and whether a chat template was applied. It is saved
+in the tokenizer's files, because those files accompany the model into checkpoints, exports and the hub.
+
+The format is saved twice. For this toolkit, it is saved as flag values in the tokenizer's config. For other programs,
+it is built into the saved chat template (see `served_template.py`).
 """
 
 from dataclasses import dataclass, field, replace
@@ -51,7 +52,10 @@ class PromptFormat:
     is_plain: bool = False
 
     def after_training(self, rows: Rows, settings: Settings, is_decoder: bool) -> "PromptFormat":
-        """Return the prompt format to save with a model that had this format, once it has been trained on `rows`."""
+        """Return the prompt format to save with the model after this run has trained it on `rows`.
+
+        `self` is the format that the model had before the run.
+        """
         schemas = [part.schema for part in rows.each_source]
         plain_pairs = [schema for schema in schemas if schema.is_pair and not schema.is_chat]
         flags = {name: value for name, value in settings.values_with(Fact.FORMAT).items() if value}
@@ -201,9 +205,9 @@ class Prompting:
             return schema
 
     def with_prompt_column(self, fields: Fields) -> Settings:
-        """Return the settings with --source_column set to the column that held the prompts when the model was trained.
+        """Return the settings with --source_column defaulting to the prompt column of the model's earlier training.
 
-        The answer column of that training is not carried over.
+        --target_column is left as it is.
         """
         named = self.stored.naming_columns(self.settings, fields, needs_targets=False)
         return replace(self.settings, source_column=named.source_column)

@@ -45,10 +45,10 @@ class RenderedText:
         return bool(answer_prefix) and text.lstrip().startswith(self.openings) and answer_prefix in text
 
     def as_served(self, text: str) -> str:
-        """Repair an already rendered chat so that it matches what an inference server would render.
+        """Repair a chat that a data file stores as rendered text, to match what an inference server would render.
 
-        The BOS token is added if the chat template writes one. If the text ends with the generation prompt, that
-        prompt's trailing whitespace is restored.
+        Two things may be missing from the stored text, and are restored: the BOS token, if the template writes one, and
+        the whitespace at the end of a final generation prompt.
         """
         if self.writes_start:
             text = self.start + text.lstrip().removeprefix(self.start)

@@ -51,8 +51,9 @@ class SentenceTokens:
             {"role": role, "content": content if is_flat else [{"type": "text", "text": content}]}
             for role, content in turns
         ]
-        options = {"return_dict": False, "tokenizer_kwargs": {"verbose": False}}
-        return list(self.encoder.tokenizer.apply_chat_template(messages, **options))
+        return list(
+            self.encoder.tokenizer.apply_chat_template(messages, return_dict=False, tokenizer_kwargs={"verbose": False})
+        )
 
 
 def lower_case(tokenizer: Any) -> None:

@@ -55,9 +55,10 @@ class PlainEncoder:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def _opening(self, text: str) -> list[int]:
-        """Tokenise the text with which a row begins, after `prefix`.
+        """Tokenise `self.prefix + text` as the beginning of a row.
 
-        The result has one BOS token if the tokenizer adds one. Any EOS token that the tokenizer adds is removed.
+        If the tokenizer adds a BOS token, the result has it exactly once. If the tokenizer appends an EOS token, that
+        token is removed.
         """
         text = self.prefix + text
         if self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token):
@@ -111,9 +112,10 @@ class SequenceEncoder:
         return sequences
 
     def _rendered_pair(self, chat: Chat) -> Pair | None:
-        """Turn a chat back into a plain prompt and answer if the prompt is already a chat template's output.
+        """Return a chat as a plain prompt and answer, if its stored prompt has the chat template applied already.
 
-        This applies only to a chat that was built from a prompt column and an answer column. Otherwise return None.
+        The template must not be applied to such a prompt again. Return None for any other chat. Only chats that were
+        built from a prompt column and an answer column are checked.
         """
         turns = [turn for turn in chat.messages if turn["role"] != "system"]
         if not chat.is_from_pair or len(turns) > 2 or any(IMAGE_FILES in turn for turn in turns):

@@ -34,14 +34,10 @@ def with_defaults(tokenizer: Any, system_prompt: str | None, prefix: str, variab
             lines.append(_system_turn(render.message(trained[0])))
         # The final tag stops Jinja from trimming a line break at the start of the original template.
         preamble = "\n".join([*lines, "{{- '' }}"])
-        if isinstance(template, dict):
-            served: Template = {name: preamble + source for name, source in template.items()}
-        else:
-            served = preamble + template
-        default = served["default"] if isinstance(served, dict) else served
+        default = preamble + (template["default"] if isinstance(template, dict) else template)
         render_served = Renderer(tokenizer, wants_parts=render.wants_parts, template=default)
         if render_served.prompt([turn("user", "Question")]) == render.prompt(trained):
-            return served
+            return {name: preamble + text for name, text in template.items()} if isinstance(template, dict) else default
         problem = "it then writes another prompt"
     except BadRowError as error:
         problem = str(error).partition(". ")[0]
@@ -89,8 +85,8 @@ def _system_turn(message: dict[str, Any]) -> str:
 def for_plain_prompts(tokenizer: Any, prefix: str, adds_line_break: bool) -> str:
     """Return a chat template for a model that was trained on plain text, without role markers.
 
-    The template writes `prefix`, and then each turn's content on its own line. The line break between a question and
-    its answer is written only if `adds_line_break` is true.
+    The template writes `prefix`, and then each turn's content on its own line. If `adds_line_break` is false, an answer
+    follows its question on the same line instead.
     """
     adds_start = tokenizer.bos_token and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
     opening = (tokenizer.bos_token if adds_start else "") + prefix

@@ -13,7 +13,6 @@ from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
-import pyarrow
 import pyarrow.parquet
 
 from ds_toolkit.data.class_names import with_class_names
@@ -53,10 +52,10 @@ def _features(schema: Any) -> dict[str, Any]:
 
 
 def as_written(row: Fields) -> Fields:
-    """Remove the keys whose value is None from every dict that is nested in a row read from Arrow.
+    """Return a row that was read from Arrow, without the None entries of its nested dicts.
 
-    The user did not write those keys. Arrow gives each dict in a column the keys of all the other dicts, and fills the
-    missing values with null.
+    Arrow adds such entries, because it gives all dicts in a column the same keys. For example, a user's `[{"a": 1},
+    {"b": 2}]` is read as `[{"a": 1, "b": None}, {"a": None, "b": 2}]`.
     """
     return {name: _without_nulls(value) for name, value in row.items()}
 

@@ -34,7 +34,11 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
 
 
 def _problem(error: Exception, indent: int = 0) -> str:
-    """Describe an error of the JSON decoder. `indent` is added to the column number of a syntax error."""
+    """Describe an error of the JSON decoder for the user.
+
+    `indent` is the number of characters on the line before the text that the decoder was given. It is added to the
+    column number of a syntax error.
+    """
     if isinstance(error, json.JSONDecodeError):
         return f"not valid JSON ({error.msg.removesuffix(' at')}, column {indent + error.colno}). Correct it"
     # The decoder's only other ValueError comes from `int`.
@@ -65,9 +69,10 @@ def read_json(file: TextFile) -> Iterator[Record]:
 
 
 def _is_json_lines(file: TextFile) -> bool:
-    """Return whether the file is JSON Lines, which is parsed line by line so that a bad line loses only one row.
+    """Return whether a file is JSON Lines, judging by its first lines.
 
-    A file whose first line ends in an opening bracket is indented JSON, and not JSON Lines.
+    The caller parses JSON Lines line by line, so that a bad line loses only one row. A file whose first line ends in an
+    opening bracket is indented JSON, and gives False.
     """
     with file.opened() as text:
         start = text.read(_CHUNK)
@@ -135,10 +140,11 @@ class _Stream:
         self.position = to
 
     def _read_more(self, limit: int) -> bool:
-        """Read more text into the buffer, and return whether there was any.
+        """Read more of the file into the buffer, and return whether there was any more.
 
-        Each read roughly doubles the unparsed text, because an incomplete JSON value is parsed from its start again
-        after every read. The doubling stops once that text just exceeds `limit` characters.
+        Each read roughly doubles the unparsed text in the buffer. Small reads would be slow, because the parser
+        restarts an incomplete JSON value after every read. The reads get smaller as the unparsed text nears `limit`
+        characters.
         """
         held = len(self.buffer) - self.position
         chunk = self.text.read(max(_CHUNK, min(held, limit - held)))
@@ -231,10 +237,10 @@ def _is_column_name(name: str) -> bool:
 
 
 def _is_row(value: dict[str, Any]) -> bool:
-    """Return whether a JSON object is a single row, rather than a whole table that is stored by column.
+    """Return whether a JSON object is a single row, rather than a whole table that maps column names to columns.
 
-    The two look alike if all of the row's values are lists or objects. So this checks the types inside well-known
-    columns: a "messages" list of dicts, for example, belongs to a single row.
+    A row and a table look alike if every value is a list or an object, so the types inside well-known columns decide.
+    For example, `{"input_ids": [1, 2]}` is a row, and `{"input_ids": [[1, 2], [3]]}` is a table.
     """
     kinds = {**dict.fromkeys((*CHATS, "prompt", "chosen_messages"), dict), "input_ids": int, "translation": str}
     for name, member in value.items():

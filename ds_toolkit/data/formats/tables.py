@@ -140,10 +140,10 @@ class Table:
         size = 0
 
         def measured() -> Iterator[str]:
-            """Yield the lines below the header, and raise `UserError` if the current row grows too long.
+            """Yield the lines below the header to `csv.reader`. Raise `UserError` if the current row grows too long.
 
-            The check is needed because `csv` limits only the size of a cell, and a row with quotes can span any number
-            of lines.
+            `csv` itself limits only the size of a cell. That is not enough, because one row can span any number of
+            lines.
             """
             nonlocal size
             for line in self._body():
@@ -213,14 +213,15 @@ def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
 def _is_always_split(file: TextFile, header_index: int, separator: str) -> bool:
     """Return whether `separator` splits every row below the header into the same number of cells, at least two.
 
-    If it does, then a header with only one name is missing a name. A real single column of prose gives False, because
-    only some of its rows have a comma, and a space follows the comma.
+    The caller asks this when the header has only one name. True means that the table has several columns, and that the
+    header lacks a name. The answer is False if a space ever follows the separator, because that suggests prose.
     """
     widths = Counter[int]()
     for cells in _rows(_below(file, header_index), separator):
         widths[len(cells)] += 1
         if len(cells) == 1 or len(widths) > 1:
             return False
+    # A single column of prose has a comma in only some rows, or has a space after the comma.
     return widths.total() > 2 and not any(f"{separator} " in line for line in _below(file, header_index))
 
 
@@ -229,7 +230,11 @@ def _known(names: list[str], file: TextFile) -> set[str]:
 
 
 def _candidates(head: list[str], filled: list[int], separator: str, usual: str, file: TextFile) -> Iterator[_Candidate]:
-    """Yield a scored guess for each of a file's first lines (`head`) that could be the header, given `separator`."""
+    """Yield a scored guess for each line that could be the table's header, if cells are separated by `separator`.
+
+    `head` holds the file's first lines, and `filled` holds the indices of the non-empty lines to try. `usual` is the
+    separator that the file's suffix suggests.
+    """
     # Among the lines so far: the most non-empty cells in any line, and the most in a line of known names only.
     widest, all_known = 0, 0
     for index in filled:

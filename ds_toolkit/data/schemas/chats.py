@@ -155,10 +155,10 @@ def _joined(parts: list[Fields], kind: str) -> str:
 
 
 def _weight(owners: list[Fields]) -> dict[str, bool]:
-    """Read a chat turn's loss weight, which must be 0 or 1, and says whether the loss covers the turn.
+    """Read a chat turn's loss weight: 1 if the loss covers the turn, and 0 if not. Refuse any other weight.
 
-    Return `{IS_LEARNT: bool}`, or an empty dict if no weight is given. `owners` are the dicts that may hold the weight:
-    the turn itself, or each part of its content.
+    `owners` are the dicts to search for the weight: the turn itself, or the parts of its content. Return `{IS_LEARNT:
+    True}` or `{IS_LEARNT: False}`, or an empty dict if the turn has no weight.
     """
     # None stands for a turn or a part without a weight.
     found: set[bool | None] = set()

@@ -76,7 +76,11 @@ def _without_media(schema: RowSchema, fields: Fields) -> Example:
 
 
 def _as_chat_schema(schema: RowSchema, settings: Settings) -> RowSchema:
-    """Wrap a schema so that every example becomes a chat, with the row's or the run's system prompt added."""
+    """Wrap a `RowSchema` so that it returns every example as a chat.
+
+    A chat without a system turn gets one from the row's "system" column, or else from --system_prompt, if either is
+    set.
+    """
 
     def as_chat(example: Example, system: str | None = None) -> Chat:
         if isinstance(example, Pair):

@@ -32,7 +32,7 @@ _QUESTIONS = {*PROMPTS, *(source for source, _ in SOURCE_TARGET_PAIRS), "input_i
 
 
 class ImagesFoundError(ToolkitError):
-    """A row has an image, but the run was set up for text only. The caller then sets the run up again for images."""
+    """Raised when a row has an image, but the run is for text only. The run is then set up again for images."""
 
 
 def has_images(fields: Fields) -> bool:
@@ -63,8 +63,8 @@ def text_only_schema(recognise: Callable[[Fields], RowSchema], fields: Fields) -
 def with_images(recognise: Callable[[Fields], RowSchema], fields: Fields, settings: Settings) -> RowSchema:
     """Return a `RowSchema` that reads both the text and the images of each row.
 
-    `fields` is a typical row. The function `recognise` works out what its text columns mean, and gets the row with each
-    image replaced by a text marker.
+    `fields` is a typical row of the file. `recognise` is a function that returns the schema for a text-only row. It is
+    called on a copy of `fields` in which the images inside chat turns are replaced by text markers.
     """
     columns, target = by_plain_name(fields), plain_name(settings.target_column or "")
     read = [name for name in IMAGES if name in columns and any(_column_images({name: columns[name]}))]
@@ -115,10 +115,10 @@ def _column_images(columns: Fields) -> Iterator[Any]:
 
 
 def _with_marks(columns: Fields, parts: list[Any]) -> Fields:
-    """Return a row in which each image part of a chat turn's content is replaced by a text marker.
+    """Return a copy of a row in which each image inside a chat turn is replaced by a text marker.
 
-    The path or data of each replaced image is appended to `parts`. None is appended for an image part without a path or
-    data, which stands for the next image in the row's image column.
+    Each replaced image's path or data is appended to the list `parts`. A turn may also hold a bare `{"type": "image"}`,
+    which refers to the next image in the row's image column. In that case, None is appended.
     """
 
     def marked(part: Any) -> Any:
@@ -164,10 +164,10 @@ def _path(value: Any, folder: Path) -> str:
 
 
 def _attach_images(example: Example, listed: list[str], parts: list[str]) -> Example:
-    """Return the example with each image file attached to the chat turn whose text has a marker for it.
+    """Return a chat example in which each turn lists its image files. Markers in a turn's text show where images go.
 
-    `listed` holds the files from the row's image columns, and `parts` holds the files that were named inside turns. If
-    the text has no image markers, the images go at the start of the first user turn.
+    `listed` holds the files from the row's image columns. `parts` holds the files that the turns themselves named. If
+    no turn has a marker, the images go at the start of the first user turn.
     """
     if isinstance(example, Preference):
         chosen, rejected = (_attach_images(side, listed, parts) for side in (example.chosen, example.rejected))

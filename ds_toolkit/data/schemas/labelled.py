@@ -52,21 +52,24 @@ class Columns:
         stems = {re.sub(r"_?\d+$|_[ab]$", "", name) for name in self.texts[:2]}
         return (PLAIN, PLAIN) if len(stems) == 1 or self.texts[:2] in _SYMMETRIC_PAIRS else (QUERY, DOCUMENT)
 
-    def schema(self, learnt: str | None, compares: bool = False) -> RowSchema:
-        """Return the `RowSchema` that reads these columns. `learnt` names the target column, which no row may lack.
+    def schema(self, target: str | None, compares: bool = False) -> RowSchema:
+        """Return the `RowSchema` that reads these text, label and score columns.
 
-        If `compares` is true, the examples are for an embedding model. Every text column but the first may then hold a
-        list of texts.
+        `target` is the column that the model learns to predict, if any. A row without a value in that column is
+        refused.
+
+        With `compares`, the examples are for an embedding model. A cell may then hold a list of texts, except in the
+        first text column.
         """
         roles = self.roles
 
         def build(fields: Fields) -> Labelled:
             label, score = (fields.get(name) if name else None for name in (self.label, self.score))
-            if not learnt:
+            if not target:
                 # A test file may have the column, and leave it empty.
                 label, score = (None if is_blank(value) else value for value in (label, score))
-            elif fields.get(learnt) is None:
-                raise BadRowError(f"{learnt!r} is missing. Fill it in, or remove the row")
+            elif fields.get(target) is None:
+                raise BadRowError(f"{target!r} is missing. Fill it in, or remove the row")
             if compares:
                 texts, positives = _compared_texts(fields, self.texts)
                 return Compared(texts, label, score, positives=positives, roles=roles)
@@ -116,10 +119,10 @@ def _compared_texts(fields: Fields, columns: tuple[str, ...]) -> tuple[tuple[str
 
 
 def naming_columns(settings: DataSettings, fields: Fields, texts: list[str] | None, target: str | None) -> DataSettings:
-    """Fill in the column flags with the names that the model was trained on, and return the new settings.
+    """Return `settings` with --text_columns and --target_column defaulting to the model's training columns.
 
-    `texts` and `target` are those names. They are used only if the row `fields` has such columns, and the user has not
-    set the flag.
+    `texts` and `target` are the names of those columns. A flag that the user has set is kept. A flag also stays unset
+    if the data file lacks its columns, as judged by the typical row `fields`.
     """
     present = by_plain_name(fields).keys()
     if texts and not (settings.text_columns or settings.source_column) and present >= {*map(plain_name, texts)}:
@@ -130,9 +133,9 @@ def naming_columns(settings: DataSettings, fields: Fields, texts: list[str] | No
 
 
 def labelled_columns(fields: Fields, settings: DataSettings, source: str, is_strict: bool = True) -> Columns:
-    """Find the text, label and score columns.
+    """Find a file's text, label and score columns, from flags such as --text_columns or else from well-known names.
 
-    If `is_strict` is false and the file lacks the columns that the flags name, fall back on recognised column names.
+    If a flag names a column that the file lacks, raise `UserError`. With `is_strict=False`, ignore that flag instead.
     """
     columns, found = by_plain_name(fields), columns_of(source, fields)
     texts = tuple(map(plain_name, settings.text_columns or filter(None, [settings.source_column])))

@@ -115,9 +115,10 @@ def _answer_schema(columns: Fields, settings: Settings, source: str, side: str, 
 
 
 def _with_prompt_inside(whole: RowSchema, side: str) -> RowSchema:
-    """Wrap the schema `whole` with a check that the column `side` holds a whole chat, including the prompt.
+    """Wrap a `RowSchema` for preference data that has no prompt column, so that it refuses a row without a prompt.
 
-    A row in which that column has only the answer raises `BadRowError`.
+    `side` is the column of the chosen or the rejected answer. That column must hold the whole chat. If it holds only
+    the answer, the wrapped schema raises `BadRowError`.
     """
 
     def build(record: Fields) -> Example:
@@ -135,9 +136,10 @@ def _begins_with_answer(turns: object) -> bool:
 
 
 def _may_have_prompt_column(columns: Fields, sides: tuple[str, str]) -> bool:
-    """Return whether a preference pair's prompt may be in an unrecognised column, rather than inside both answers.
+    """Guess whether a file of preference pairs keeps its prompts in a column whose name is not recognised.
 
-    That is likely if the two answers begin with different words, and some other column holds text.
+    The alternative is that the chosen and the rejected text both begin with the prompt. So the guess is True if those
+    two texts begin with different words, and some other column holds text.
     """
     first_words = {tuple(str(columns.get(side)).split()[:2]) for side in sides}
     others = (columns[name] for name in columns.keys() - {*sides, "id", "idx"})

@@ -17,7 +17,6 @@ from ds_toolkit.data.class_names import with_class_names
 from ds_toolkit.data.fields import plain_name
 from ds_toolkit.data.formats import binary, lines
 from ds_toolkit.data.formats.json_rows import numbered, read_json
-from ds_toolkit.data.formats.lines import TextFile
 from ds_toolkit.data.formats.tables import Table
 from ds_toolkit.data.records import Reading, Record, Source
 from ds_toolkit.data.sources.locate import TEXTS, DataFile, find_files, find_splits, is_saved_dataset
@@ -57,10 +56,11 @@ def _files_source(files: list[DataFile], name: str, reading: Reading) -> Source:
 def _file_source(file: DataFile, reading: Reading) -> Source:
     scans: list[Scan] = []
     paths = () if file.format in ("parquet", "tokens") else (file.path, file.target)
-    texts = [TextFile(path, reading) for path in paths if path]
+    texts = [lines.TextFile(path, reading) for path in paths if path]
 
     def scan() -> Iterator[Record]:
-        # Detect the file's layout only once, when it is first read.
+        # Detect the file's layout only once, when it is first read. `functools.cache` would not do, because the Python
+        # API pickles this function to send it to the ranks.
         if not scans:
             scans.append(_open(file, texts, reading))
         return scans[0]()
@@ -81,7 +81,7 @@ def _checksum(path: Path) -> str:
         return checksum(path)
 
 
-def _open(file: DataFile, texts: list[TextFile], reading: Reading) -> Scan:
+def _open(file: DataFile, texts: list[lines.TextFile], reading: Reading) -> Scan:
     """Work out how to parse a data file, such as a table's separator, and return a function that yields its rows."""
     if file.format == "parquet":
         return partial(binary.read_parquet, file.path)
@@ -104,7 +104,7 @@ def _open(file: DataFile, texts: list[TextFile], reading: Reading) -> Scan:
     return partial(table.records, table.has_bare_quotes())
 
 
-def _holds_json(text: TextFile) -> bool:
+def _holds_json(text: lines.TextFile) -> bool:
     """Return whether a .txt file contains JSON in which most rows have a recognised column name, such as "text"."""
     starts = [line.lstrip()[0] for line in islice(text.lines(), _GLANCED_LINES) if line and line.strip()]
     if not starts or not (starts[0] in "{[" or 2 * starts.count("{") > len(starts)):
