@@ -90,8 +90,8 @@ def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
 def _is_misspelling(word: str, known: str) -> bool:
     """Return whether the name `word` looks like a mistyped form of the name `known`.
 
-    Typos, other separators between the name's words, and one missing word count as mistyping. A different word or
-    number does not count, because the user probably meant something else.
+    Three things count as mistyping: a typo, a different separator such as "-" for "_", and one missing word. Replacing
+    a whole word or a number, as in "zero4" for "zero3", does not count, because the user probably meant something else.
     """
     parts, known_parts = (re.findall(r"[^\W\d_]+|\d+", name.casefold()) for name in (word, known))
     if len(parts) != len(known_parts):

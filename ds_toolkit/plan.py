@@ -104,9 +104,10 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
 
 
 def _ranking(planner: Planner, template: Config | None) -> tuple[list[Candidate], dict[str, str]]:
-    """Return the strategies' predictions, best first, and a dict of why a run would refuse each other strategy.
+    """Predict each strategy's memory and speed. Return the predictions, best first, and the refused strategies.
 
-    If `template` is a DeepSpeed config instead of None, only the job's own strategy is predicted, with that config.
+    The refused strategies are a dict from each one's name to the reason why it cannot run the job. If a DeepSpeed
+    config is given as `template`, only the job's own strategy is predicted, with that config.
     """
     job = planner.job
     if template is None:
@@ -115,9 +116,10 @@ def _ranking(planner: Planner, template: Config | None) -> tuple[list[Candidate]
 
 
 def _in_fp16(planner: Planner, in_fp32: Candidate, template: Config | None) -> dict[str, Any] | None:
-    """Plan the job again with --fp16, and return the best strategy, its command and its gain over `in_fp32`.
+    """Plan the job again with --fp16. Return the best strategy, its command, and what it gains over fp32.
 
-    Return None if the planner cannot trace the model in fp16.
+    `in_fp32` is the prediction for the best strategy in fp32. Return None if the planner cannot simulate the model in
+    fp16.
     """
     other = fp16_planner(planner)
     try:
@@ -218,9 +220,9 @@ def _least_bytes(candidate: Candidate, planner: Planner, template: Config | None
 def _command(candidate: Candidate, given: Settings, cluster: Cluster, with_placeholders: bool = False) -> str:
     """Return the shell command that trains with the candidate's strategy and settings.
 
-    If the user planned without real weights or data, the command would train random weights or the example data. To
-    prevent that, `with_placeholders` writes shell variables for the missing flags, so that the shell refuses the
-    command until the user has set the variables.
+    A user can plan without real weights or data. Copying the command would then train random weights or the example
+    data by mistake. With `with_placeholders`, the command has placeholders such as `--train_file "${TRAIN_FILE:?}"`,
+    which the shell refuses to run until the variable is set.
     """
     strategy, settings = candidate.strategy, candidate.settings
     names = given.given - {"devices", "gradient_accumulation_steps"}

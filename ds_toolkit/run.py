@@ -67,9 +67,8 @@ def run(context: RunContext) -> dict[str, Any]:
             samples |= sample(trainer, "after" if samples else "answer")
             trainer.stopping.raise_if_failed()
             facts = world.on_main(lambda: _report(trainer, forecast, ranks, scores, files))
-        if world.is_main:
-            screen.say()
-            screen.facts(facts | samples)
+        screen.say()
+        screen.facts(facts | samples)
         _push(context, repository, folder, FinishedRun(scores, records.saved_step(trainer), files))
         # If the other ranks exited now, the launcher might kill rank 0 while it is still writing.
         world.barrier()

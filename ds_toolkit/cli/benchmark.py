@@ -94,8 +94,8 @@ def benchmark(arguments: list[str]) -> int:
 def _suite(flags: dict[str, Any]) -> Suite:
     """Build the `Suite`, which lists the jobs to benchmark, from the command line and an optional YAML file.
 
-    The file's top level takes the same keys as the command line. A flag on the command line overrides the same key
-    anywhere in the file.
+    Any flag may also be a top-level key of the file. The command line overrides the file, including the values that the
+    file sets for a single job.
     """
     suite_flags = {name: flags.pop(name) for name in ("strategies", "devices", *OPTIONS) if name in flags}
     path = flags.pop("file", None) or take_settings_file(flags)

@@ -43,8 +43,8 @@ class Parser(argparse.ArgumentParser):
     def add_flag(self, group: Any, name: str, annotation: Any, shown: Field[Any] | None) -> None:
         """Add the flag `name` to the argparse `group`. The flag's value is left as text, to be converted later.
 
-        A boolean flag, or a flag whose `annotation` is None, may be given without a value. `shown` is the declaration
-        from which --help describes the flag, or None to hide the flag from --help.
+        `annotation` is the flag's type. If the type is `bool` or None, the flag may be given without a value. `shown`
+        is the flag's declaration, which supplies the text for --help. If `shown` is None, --help hides the flag.
         """
         kind, options = plain_type(annotation), dict[str, Any](help=argparse.SUPPRESS)
         if kind in (bool, None):
@@ -103,9 +103,10 @@ def settings_parser(command: str) -> Parser:
 
 
 def add_settings(parser: Parser, listed: Container[str], task: str | None = None, without: Container[str] = ()) -> None:
-    """Add the flags of `Settings` and the flags of `task` to a parser, except for those in `without`.
+    """Add the flags of `Settings`, and those that the task named `task` declares, to a parser.
 
-    --help describes only the `listed` flags. Add a command's own flags before calling this function.
+    The flags in `without` are not added. The flags in `listed` appear in --help, and the others are accepted but
+    hidden. Add the command's other flags, such as --json, before calling this function.
     """
     sections: dict[str, Any] = {}
     for group in reversed(AllGroups.__bases__):
@@ -172,7 +173,8 @@ def take_settings_file(flags: dict[str, Any]) -> str | None:
 def _is_settings_file(word: str) -> bool:
     """Return whether a path names a settings file.
 
-    Any YAML file counts. A JSON file could also contain data, so it counts only if at least half of its keys are flags.
+    Any YAML file counts. A JSON file might instead be a dataset, so it counts only if at least half of its keys are
+    flags.
     """
     path = Path(word)
     if path.suffix.lower() == ".json" and path.is_file() and path.stat().st_size < _LARGEST_SETTINGS_FILE:

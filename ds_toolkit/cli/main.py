@@ -88,12 +88,11 @@ def _fail(error: ToolkitError) -> int:
 
 def _dispatch(words: list[str]) -> int:
     if not words or words[0] in ("-h", "--help"):
-        commands = "".join(f"  {name:<11}{DESCRIPTIONS[name]}\n" for name in _COMMANDS)
-        print(_USAGE.format(commands=commands))
-        return 0
-    if words[0] == "--version":
+        print(_USAGE.format(commands="".join(f"  {name:<11}{DESCRIPTIONS[name]}\n" for name in _COMMANDS)))
+    elif words[0] == "--version":
         print(__version__)
-        return 0
-    if words[0] not in _COMMANDS:
+    elif words[0] in _COMMANDS:
+        return _COMMANDS[words[0]](words[1:])
+    else:
         raise UserError(f"There is no command {words[0]!r}.{suggestion(words[0], _COMMANDS)} See `ds-toolkit --help`.")
-    return _COMMANDS[words[0]](words[1:])
+    return 0

@@ -30,11 +30,14 @@ def on_ranks(
 ) -> int:
     """Run a command on all ranks, and return the exit status.
 
-    If --devices asks for ranks that no launcher has started, this process starts them. Otherwise this process is itself
-    a rank, and calls the function that `work` names as "module:function". That function is imported only then, so that
-    a wrong flag is reported without waiting for the import.
+    If --devices asks for ranks that no launcher has started, this process starts them and waits. Otherwise this process
+    is itself a rank, and calls the command's function.
 
-    If `show` is given, it formats the function's result, and nothing else is printed to standard output.
+    `work` names that function as "module:function". Passing a name delays the slow import of the module, so that a
+    wrong flag is reported at once.
+
+    `show` is an optional function that formats the command's result as text. If it is given, that text is all that is
+    printed to standard output.
     """
     starts_ranks = launch.must_start_ranks(settings.devices)
     # `doctor` without a job does not use the default model and data, so the notice about them is dropped.

@@ -118,8 +118,11 @@ def choose_strategy(settings: Settings, ranks: int, gpus_per_rank: int = 0) -> t
     """Choose the parallelism strategy from the flags, the number of ranks and any DeepSpeed file.
 
     Return the updated settings, the strategy and the strategy's DeepSpeed config, which may still contain "auto"
-    values. The updated settings have the global batch size and the DeepSpeed file's values. Their `strategy` field is
-    "auto" if the planner may later replace the returned strategy with a better one.
+    values.
+
+    In the updated settings, the global batch size is filled in, and so are the flags that the DeepSpeed file sets. If
+    the user chose no strategy, the returned strategy may be only a default that the planner is free to replace. In that
+    case `settings.strategy` is "auto".
     """
     require_known_optimizer(settings.optim)
     if settings.expert_parallel and not settings.do_train:
@@ -210,9 +213,13 @@ def for_task(
 ) -> Settings:
     """Fill in the chosen task's flags and learning rate, and refuse flags that belong only to other tasks.
 
-    `task` is the value of --task that selects the task: either the task's `name` or the path of a Python file.
-    `usual_learning_rate` is the task's default for full fine-tuning. `continues_adapter` says whether the model is an
-    existing LoRA adapter. `generates` is the task's default for --predict_with_generate.
+    The arguments describe the task and the model:
+
+    - `task` is what --task is set to: a built-in task's name, or the path of a Python file.
+    - `name` is the task's name in error messages.
+    - `usual_learning_rate` is the task's default for full fine-tuning.
+    - `continues_adapter` says whether the model is an existing LoRA adapter.
+    - `generates` is the task's default for --predict_with_generate.
     """
     declared, types = flags_of(flags_class), get_type_hints(flags_class)
     for flag in sorted(TASK_SPECIFIC - {*declared, *flags_class.accepts}):

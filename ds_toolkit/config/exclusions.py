@@ -1,9 +1,14 @@
 """List the flags and features that cannot be used together, each with a reason and a remedy.
 
-The commands, `Model`, the planner, out-of-memory recovery and the manual all rely on the three tables here.
-`EXCLUSIVE_FLAGS` is checked whenever a `Settings` object is made. `REQUIREMENTS` is checked once a command has filled
-in its defaults. `EXCLUSIONS` is checked when the strategy or the task is chosen, whenever a `Job` is made, and wherever
-setting up the model reveals one more feature.
+The commands, the `Model` class, the planner, out-of-memory recovery and the manual all rely on these three tables:
+
+- `EXCLUSIVE_FLAGS` has flags that contradict each other, such as --bf16 and --fp16. It is checked whenever a `Settings`
+  object is made.
+- `REQUIREMENTS` has flags that do nothing without another flag. It is checked once a command has filled in its
+  defaults.
+- `EXCLUSIONS` has features that conflict, such as LoRA and expert parallelism. It is checked when the strategy or the
+  task is chosen, and whenever a `Job` is made. Code that finds another feature while setting up the model checks the
+  table again.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -20,21 +25,24 @@ class FlagValues(Protocol):
     module.
     """
 
-    def value(self, name: str) -> Any: ...
+    def value(self, name: str) -> Any:
+        """Return the value of the flag `name`."""
 
     @property
-    def recomputes(self) -> bool: ...
+    def recomputes(self) -> bool:
+        """Whether activation checkpointing is on."""
 
     @property
-    def is_reentrant(self) -> bool: ...
+    def is_reentrant(self) -> bool:
+        """Whether activation checkpointing uses torch's reentrant implementation."""
 
 
 class Feature(NamedTuple):
     """A property of a job that may conflict with another property, such as ZeRO-3, LoRA or an encoder model.
 
-    `is_on` tells from the settings and the strategy whether a job has the feature. `is_on` is None if the settings and
-    the strategy do not suffice, as for a feature of the model. The code that detects such a feature passes it to
-    `require_compatible` or `refuse_conflicts`.
+    `is_on(settings, strategy)` returns whether a job has the feature. Some features, such as the kind of model, cannot
+    be seen in the settings or the strategy. For those, `is_on` is None, and the code that detects the feature passes it
+    to `require_compatible` or `refuse_conflicts`.
     """
 
     name: str
@@ -210,9 +218,24 @@ EXCLUSIONS = (
         "these strategies split the standard forward pass of a model with a head, and that task does not use it",
         "Use --strategy zero3 alone, which also shards the model.",
     ),
-    Exclusion(SEQUENCE, (WHOLE_ROWS,), "it is for decoders that learn tokens or preferences", _ONE_DEVICE),
-    Exclusion(SHARING, (WHOLE_ROWS,), "it is for decoders that learn tokens or preferences", "Drop the flag."),
-    Exclusion(SEQUENCE, (HYBRID,), "a recurrent layer's state runs along the whole row", _ONE_DEVICE),
+    Exclusion(
+        SEQUENCE,
+        (WHOLE_ROWS,),
+        "sequence parallelism supports only causal_lm, preference tasks, distillation and grpo",
+        _ONE_DEVICE,
+    ),
+    Exclusion(
+        SHARING,
+        (WHOLE_ROWS,),
+        "prefix sharing supports only causal_lm, preference tasks, distillation and grpo",
+        "Drop the flag.",
+    ),
+    Exclusion(
+        SEQUENCE,
+        (HYBRID,),
+        "a recurrent layer passes its state from token to token, so a row cannot be split over ranks",
+        _ONE_DEVICE,
+    ),
     Exclusion(
         TENSORS,
         (NO_TENSOR_PLAN,),
@@ -227,7 +250,12 @@ EXCLUSIONS = (
         "Add --lora_rank 16, or train the model unquantised.",
     ),
     *(
-        Exclusion(kernels, (STAGES, TENSORS, EXPERTS), "it needs whole blocks on every device", _ZERO_3_INSTEAD)
+        Exclusion(
+            kernels,
+            (STAGES, TENSORS, EXPERTS),
+            "compiled and Liger kernels need whole blocks on every device",
+            _ZERO_3_INSTEAD,
+        )
         for kernels in (COMPILE, LIGER)
     ),
     Exclusion(
@@ -255,77 +283,102 @@ EXCLUSIONS = (
         "DeepSpeed does not divide an adapter's layers among the ranks",
         "Train the whole model, or use --strategy zero3 alone.",
     ),
-    Exclusion(TENSORS, (DORA, FOUR_BITS), "their norms and scales span a whole weight", "Use --strategy zero3."),
-    Exclusion(EXPERTS, (STAGES, TENSORS), "experts are divided among whole replicas", _KEEP_ONE),
-    Exclusion(SEQUENCE, (STAGES, TENSORS, EXPERTS), "each rank runs the whole model on its tokens", _KEEP_ONE),
-    Exclusion(SEQUENCE, (GRPO, BALANCING, NEFTUNE), "these need all of a micro-batch's tokens on one rank", _KEEP_ONE),
+    Exclusion(
+        TENSORS,
+        (DORA, FOUR_BITS),
+        "DoRA's norms and 4-bit scales are computed over a whole weight, which tensor parallelism splits",
+        "Use --strategy zero3.",
+    ),
+    Exclusion(
+        EXPERTS,
+        (STAGES, TENSORS),
+        "expert parallelism needs each rank to run the whole model, apart from the experts",
+        _KEEP_ONE,
+    ),
+    Exclusion(
+        SEQUENCE, (STAGES, TENSORS, EXPERTS), "sequence parallelism needs each rank to run the whole model", _KEEP_ONE
+    ),
+    Exclusion(
+        SEQUENCE,
+        (GRPO, BALANCING, NEFTUNE),
+        "sampling, the balancing loss and NEFTune each need all of a micro-batch's tokens on one rank",
+        _KEEP_ONE,
+    ),
     Exclusion(
         _flag("tiled_mlp"),
         (COMPILE, EXPERTS, BALANCING),
-        "a compiled block, the exchange among experts and the routers' loss each take all tokens at once",
+        "tiling runs an MLP on one slice of the tokens at a time, and the other feature needs all tokens at once",
         _KEEP_ONE,
     ),
     Exclusion(
         SECOND_MODEL,
         (TENSORS, EXPERTS, NVME),
-        "DeepSpeed supports these for only one model in a process",
+        "that job loads two models, and DeepSpeed supports this strategy for only one model in a process",
         "Use --strategy zero3 or zero3-offload.",
     ),
     Exclusion(
         GRPO,
         (STAGES, TENSORS, EXPERTS, NVME),
-        "each rank samples at its own pace, from weights that are in memory",
+        "each rank generates text independently, which rules out model parallelism and weights on NVMe",
         "Use ddp, or ZeRO with or without offload to the host.",
     ),
     Exclusion(
         IMAGES,
         (STAGES, TENSORS, EXPERTS, SEQUENCE),
-        "these split the language model's work, and an image's features enter it from outside",
+        "that strategy splits only the language model, and cannot feed it the vision tower's output",
         "Use ddp, or ZeRO with or without offload.",
     ),
     Exclusion(
         IMAGES,
         (BALANCING,),
-        "the balancing loss counts each expert's tokens in text only",
+        "the load-balancing loss supports only rows of text",
         "Set --router_aux_loss_coef to 0.",
     ),
-    Exclusion(NEFTUNE, (STAGES,), "its noise does not reach across stages", _ZERO_3_INSTEAD),
+    Exclusion(
+        NEFTUNE, (STAGES,), "NEFTune's noise is not applied in a model that is split into stages", _ZERO_3_INSTEAD
+    ),
     Exclusion(
         BALANCING,
         (STAGES,),
-        "the balancing loss spans the routers of all blocks",
-        "Set it to 0, or use --strategy zero3.",
+        "the load-balancing loss needs the routers of all blocks, and a stage has only some blocks",
+        "Set --router_aux_loss_coef to 0, or use --strategy zero3.",
     ),
     Exclusion(
         BALANCING,
         (COMPILE, REENTRANT),
-        "the routers' logits must leave their blocks with their gradients",
-        "Set it to 0, or drop the other.",
+        "the load-balancing loss needs gradients for the routers' logits, which compiled or reentrant blocks lose",
+        "Set --router_aux_loss_coef to 0, or drop the other option.",
     ),
     Exclusion(
         _training_flag("lora_target_parameters"),
         (DORA, DROPOUT),
-        "peft adds that adapter to the weight, and never sees its input",
+        "peft adds that adapter directly to the weight, whereas DoRA and dropout need the layer's input",
         "Drop one.",
     ),
     Exclusion(
         WHOLE_TENSORS,
         (ZERO,),
-        "it looks at whole tensors, which ZeRO cuts up, so the result would depend on the sharding",
+        "that optimizer needs whole tensors and ZeRO gives it shards, so the result would depend on the sharding",
         "ZeRO already divides the optimizer's state among the ranks: drop --optim, or use --strategy ddp.",
     ),
     Exclusion(NOT_ADAMW, (NVME,), "DeepSpeed swaps only Adam's state to NVMe", "Drop --optim, or use zero3-offload."),
     Exclusion(
-        ZERO_3, (TOWER_PER_IMAGE,), "ranks with fewer images would leave the others waiting", "Use --strategy zero2."
+        ZERO_3,
+        (TOWER_PER_IMAGE,),
+        "every call of the tower gathers weights from all ranks, so ranks with unequal numbers of images would hang",
+        "Use --strategy zero2.",
     ),
     Exclusion(
         LORA,
         (CHECKPOINT_BASE,),
-        "an adapter must find its base again",
+        "a saved adapter refers to its base model, which must be a model folder or a hub name",
         "Run `ds-toolkit export` on the checkpoint first.",
     ),
     Exclusion(
-        FOUR_BITS, (ALL_REDUCE_FETCH,), "that key adds weights up, which destroys those in 4 bits", "Remove the key."
+        FOUR_BITS,
+        (ALL_REDUCE_FETCH,),
+        "that key gathers weights by summing them, which corrupts 4-bit weights",
+        "Remove the key.",
     ),
 )
 
@@ -333,7 +386,10 @@ EXCLUSIONS = (
 def conflicts(
     features: Collection[Feature], table: Iterable[Exclusion] = EXCLUSIONS
 ) -> Iterator[tuple[Exclusion, Feature]]:
-    """Yield each rule of `table` that `features` violate, paired with the conflicting member of `rule.others`."""
+    """Yield `(rule, other)` for each pair of `features` that a rule in `table` forbids.
+
+    The two conflicting features are `rule.feature` and `other`.
+    """
     return ((row, other) for row in table if row.feature in features for other in row.others if other in features)
 
 
@@ -383,7 +439,7 @@ def refuse_conflicts(features: Mapping[Feature, str]) -> None:
 def require_compatible(settings: FlagValues, implied: Mapping[Feature, str], strategy: Strategy | None = None) -> None:
     """Refuse a job that has two features which cannot be used together, according to `EXCLUSIONS`.
 
-    Most features are detected from the flags and the strategy. `implied` adds the features of the task, the model and
-    the rows, and maps each to its name in the error message.
+    Most features are detected from the flags and the strategy. The caller passes any others in `implied`, such as the
+    kind of model. `implied` maps each feature to the name that the error message uses for it.
     """
     refuse_conflicts({**implied, **_enabled(EXCLUSIONS, settings, strategy or Strategy())})

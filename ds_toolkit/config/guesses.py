@@ -53,7 +53,7 @@ def synonym(name: str, known: Collection[str]) -> str | None:
 def guess(name: str, known: Collection[str], dashes: str = "", preferred: Collection[str] = ()) -> str:
     """Return a sentence that suggests a `known` flag for the unknown flag `name`, or "" if no flag is similar.
 
-    The `preferred` flags are considered first.
+    A match among the `preferred` flags wins over a match among the other known flags.
     """
     exact = LEGACY_FLAGS[name].name if name in LEGACY_FLAGS else RENAMED.get(name)
     for flags in (preferred, known):

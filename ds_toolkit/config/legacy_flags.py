@@ -86,7 +86,7 @@ _OLD_TASK = re.compile(r"summarization(_\w+)?|translation(?:_([a-zA-Z_]+)_to_([a
 def translate_legacy_flags(raw: dict[str, Any], is_off: Callable[[Any], bool]) -> dict[str, Any]:
     """Rename the legacy flags in `raw` to the toolkit's current flags, and tell the user about the new names.
 
-    `is_off` tells whether an unparsed value means false, so that a legacy switch that is turned off can be ignored.
+    `is_off` returns whether a value such as "no" means false. A legacy boolean flag with such a value is ignored.
     """
     values = {name: value for name, value in raw.items() if name not in LEGACY_FLAGS}
     origins = {name: name for name in values}

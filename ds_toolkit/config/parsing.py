@@ -33,7 +33,8 @@ _OF_OTHER_TOOLS = {
 class NamedFunction(str):
     """A string that holds a Python function's name, and keeps the function itself as an attribute.
 
-    With it, a function can be the value of --reward_funcs, while run.json records only the function's name.
+    This lets a user pass a Python function as `reward_funcs`. The run calls the function, and run.json records only the
+    name.
     """
 
     function: Callable[..., Any]
@@ -53,7 +54,8 @@ KNOWN = frozenset((*TYPES, *REFUSED, *LEGACY_FLAGS))
 def typed_values(raw: dict[str, Any], task: object = None) -> dict[str, Any]:
     """Convert each value to its flag's type, rename legacy flags, and refuse unsupported flags.
 
-    The run's task decides the types of task-specific flags. Pass `task` if `raw` does not contain the value of --task.
+    `raw` maps flags' names to their unconverted values. A task-specific flag has the type that the run's task declares.
+    That task is `task` if given, and otherwise `raw["task"]`.
     """
     values, flags = {}, flags_for(task or raw.get("task"))
     for name, value in translate_legacy_flags(raw, lambda value: _TRUTH.get(str(value).lower()) is False).items():
@@ -72,9 +74,9 @@ def typed_values(raw: dict[str, Any], task: object = None) -> dict[str, Any]:
 
 
 def known_settings(values: dict[str, Any], path: str, task: object = None) -> dict[str, Any]:
-    """Refuse a settings file that has a key which is not a flag, and otherwise return `values` unchanged.
+    """Return the `values` read from the settings file `path`, but refuse the file if any key is not a flag.
 
-    The run's task may add flags. Pass `task` if the value of --task comes from outside the file.
+    The flags that the run's task declares count too. That task is `task` if given, and otherwise `values["task"]`.
     """
     flags = flags_for(task or values.get("task"))
     if unknown := [name for name in values if name not in KNOWN and name not in flags]:
@@ -92,7 +94,7 @@ def unknown_names(
 ) -> str:
     """Return the part of an error message that lists the unknown `names` and suggests a `known` name for each.
 
-    The `preferred` names are considered first as suggestions.
+    A match among the `preferred` names wins over a match among the other known names.
     """
     names = list(dict.fromkeys(names))
     shown = {name: shortened(dashes + name if dashes else repr(name)) for name in names[:_MOST_UNKNOWN_NAMES]}

@@ -191,7 +191,7 @@ class Settings(AllGroups):
 
 
 def _with_peft_switch(values: dict[str, Any]) -> dict[str, Any]:
-    """Apply --use_peft as TRL does: true brings TRL's LoRA defaults, and false discards the LoRA flags."""
+    """Apply --use_peft as TRL does. If true, fill in TRL's LoRA defaults. If false, discard the LoRA flags."""
     if values.get("use_peft") is False:
         return {name: value for name, value in values.items() if name not in LORA_FLAGS}
     if values.get("use_peft"):
@@ -211,16 +211,17 @@ def with_paths(values: dict[str, Any], change: Callable[[str], str]) -> dict[str
 
 
 def flags_for(task: object) -> Declarations:
-    """Return the declarations of all flags that a run can have, given `task`, the run's value of --task.
+    """Return the declarations of all flags that a run can have. `task` is the run's value of --task.
 
-    Where several tasks declare a flag of the same name, the declaration of `task` is used.
+    Several tasks may declare a flag of the same name, such as --beta. The declaration of the run's task is then used.
     """
     return ALL_FLAGS | flags_of_task(task)
 
 
 def flags_with(fact: Fact, task: object = None) -> tuple[str, ...]:
-    """Return the names of the flags that are marked with `fact`, including the flags of the --task `task`.
+    """Return the names of the flags that are declared with the marker `fact`, such as `Fact.PATH`.
 
-    If `fact` combines several markers, a flag needs only one of them.
+    `task` is a value of --task, and the flags that this task declares are searched too. If `fact` combines several
+    markers, a flag needs only one of them.
     """
     return tuple(name for name, flag in flags_for(task).items() if flag.metadata["facts"] & fact)

@@ -88,8 +88,8 @@ class _Loader(yaml.SafeLoader):
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """Read a YAML mapping, and refuse a key that is repeated or is not a scalar.
 
-        The check runs before YAML's merge key `<<` adds entries, because a mapping is allowed to override merged
-        entries.
+        A key that overrides an entry merged in with `<<` is not a repeat, because YAML allows that. So the check runs
+        before the merge.
         """
         node = super().compose_mapping_node(anchor)
         names = set[str]()
@@ -102,9 +102,10 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_document(self, node: yaml.Node) -> Any:
-        """Build the Python value of a YAML document, unless expanding its aliases would make it too large.
+        """Build the Python value of a YAML document. Refuse the document if it is too large with its aliases expanded.
 
-        The expanded size is what counts, because merge keys and error messages write the aliases out.
+        Aliases let a tiny file describe a huge value. Merging that value with `<<`, or quoting it in an error message,
+        would expand it in memory.
         """
         pending, values, characters = [node], 0, 0
         while pending:
@@ -153,7 +154,7 @@ def _problem(problem: str, place: yaml.Node | yaml.Event) -> yaml.YAMLError:
 
 
 def load_yaml(text: str, name: str, remedy: str, keeps_text: bool = False) -> Any:
-    """Read one YAML document. An error message starts with `name` and ends with `remedy`."""
+    """Parse one YAML document, or raise a `UserError` whose message starts with `name` and ends with `remedy`."""
     try:
         content = yaml.load(text, _TextLoader if keeps_text else _Loader)
     except RecursionError:

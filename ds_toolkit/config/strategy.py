@@ -26,12 +26,14 @@ _OPTIMIZERS = {"adamw_torch_fused": 8, "adamw_torch": 8, "sgd": 0, "adagrad": 4,
 class ParallelDims:
     """The sizes of a job's data, pipeline, tensor, expert and sequence parallelism, and one rank's number.
 
-    Ranks are numbered as in DeepSpeed: rank = (stage x data + replica) x tensor + shard. If one process runs all stages
-    of the model, `pipeline` is 1.
+    A replica is one data-parallel copy of the model. Ranks are numbered as in DeepSpeed: rank = (stage x `data` +
+    replica) x `tensor` + shard, where shard is the rank's tensor-parallel index. If one process runs all stages of the
+    model, `pipeline` is 1.
 
-    Under expert parallelism, each group of `expert` consecutive data-parallel replicas shares one copy of a MoE model's
-    experts. Under sequence parallelism, a replica has `sequence` ranks, which each hold the whole model and process a
-    part of the tokens.
+    Under expert parallelism, `expert` consecutive replicas divide a MoE model's experts among themselves.
+
+    Under sequence parallelism, a replica has `sequence` ranks. Each of them holds the whole model and processes a part
+    of the tokens.
     """
 
     data: int
@@ -59,7 +61,10 @@ class ParallelDims:
         return self.rank % self.shards
 
     def rank_at(self, stage: int, replica: int) -> int:
-        """Return the rank in the given stage and replica that has this rank's tensor- or sequence-parallel index."""
+        """Return the number of this rank's counterpart in the given pipeline stage and data-parallel replica.
+
+        The counterpart is the rank with the same tensor-parallel or sequence-parallel index.
+        """
         return (stage * self.data + replica) * self.shards + self.shard
 
     @property

@@ -1,9 +1,11 @@
 """Read the command-line flags that a task declares in its Python file, without importing that file.
 
 The import is avoided because a task's file imports torch, which would delay the parsing of flags by seconds. Instead,
-this module executes only the file's top-level classes whose names end in `Flags`, with their methods removed. Such a
-class can therefore use only `flag`, markers such as `CHECKED`, the names in `typing`, the type aliases of
-`config.groups`, and other `...Flags` classes.
+this module extracts the file's top-level classes whose names end in `Flags`, removes their methods, and executes just
+those classes.
+
+The file's imports never run, so a flags class can use only these names: `flag`, markers such as `CHECKED`, the names in
+`typing`, the type aliases of `config.groups`, and other `...Flags` classes.
 """
 
 import ast
@@ -97,10 +99,10 @@ def _read_task_file(path: str) -> type[TaskFlags] | None:
 
 
 def flags_class_of(task: object) -> type[TaskFlags] | None:
-    """Return the `TaskFlags` subclass of the task that a value of --task names, or None if there is none.
+    """Return the class that declares a task's flags, or None if there is none. `task` is a value of --task.
 
-    The result is a copy of the class without methods, and serves only to describe the flags. The task itself reads the
-    flags' values through the original class.
+    The returned class is a copy without methods, made without importing the task's file. Use it only to look up the
+    flags' declarations. The task itself reads the flags' values through the original class.
     """
     return _read_task_file(str(task)) if str(task).endswith(".py") else BUILT_IN_TASKS.get(str(task))
 
@@ -112,13 +114,14 @@ def flags_of_task(task: object) -> Declarations:
 
 
 def _for_any_task(name: str) -> Field[Any]:
-    """Merge the declarations that the built-in tasks have for the flag `name` into one declaration.
+    """Merge the built-in tasks' declarations of the flag `name`, such as beta, into one declaration.
 
-    The merged declaration is used while a run's task is not known yet, and for a task that does not declare the flag. A
-    default or a limit on which the tasks disagree is left out. If the tasks disagree on the type, the value stays text.
+    The merged declaration applies until a run's task is known. It also applies if that task does not declare the flag.
+    A default or a limit on which the tasks disagree is left out. If the tasks disagree on the type, the value stays
+    text.
 
-    The checkpoints of every task record the merged default. So that default must never change, because otherwise
-    existing checkpoints would no longer resume.
+    The merged default must never change, because every checkpoint records it, even if the run's task does not use the
+    flag. After a change, existing checkpoints would no longer resume.
     """
 
     def shared(values: Iterable[Any], otherwise: Any = None) -> Any:

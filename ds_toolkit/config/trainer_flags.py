@@ -79,17 +79,17 @@ FORWARDED: Declarations = {
 
 
 class Refusal(NamedTuple):
-    """The reason why a `TrainingArguments` flag is not supported, and any value that is accepted nevertheless."""
+    """Why a `TrainingArguments` flag is not supported. The flag is still accepted if its value is `harmless`."""
 
     reason: str
     # The one value that is accepted, because it describes what the toolkit does anyway.
     harmless: Any = None
 
 
-_HUB = "--push_to_hub uploads the finished model, once."
+_HUB = "--push_to_hub uploads only the finished model, and no checkpoints."
 _NO_LOGITS = "Evaluation never collects logits, so there is nothing to tune."
-_COLUMNS = "Columns are recognised, or named with --source_column and --target_column."
-_FSDP = "Sharding is DeepSpeed's here; use --strategy zero3."
+_COLUMNS = "Columns are recognised by their names. For other names, use --source_column and --target_column."
+_FSDP = "This toolkit shards with DeepSpeed, and not with FSDP; use --strategy zero3."
 _LAYOUT = "Use --strategy or --deepspeed."
 _EVAL_PRECISION = "Evaluation runs in the run's precision; use --bf16 or --fp16."
 
@@ -98,20 +98,24 @@ REFUSED: dict[str, Refusal] = {
     "fsdp_config": Refusal(_FSDP),
     "parallelism_config": Refusal(_LAYOUT),
     "accelerator_config": Refusal(_LAYOUT),
-    "ddp_static_graph": Refusal("A static graph cannot follow a varying number of micro-batches.", False),
+    "ddp_static_graph": Refusal(
+        "DDP's static graph needs the same number of micro-batches in every step, and here the number varies.", False
+    ),
     "average_tokens_across_devices": Refusal("A step's loss is always the mean over all of its tokens.", True),
     "optim_target_modules": Refusal("Optimizers that project or reshape gradients are not supported."),
     "bf16_full_eval": Refusal(_EVAL_PRECISION, False),
     "fp16_full_eval": Refusal(_EVAL_PRECISION, False),
     "torch_compile_backend": Refusal("--torch_compile compiles with Inductor, the only backend that is tested."),
     "torch_compile_mode": Refusal("CUDA graphs and autotuning need fixed shapes; use --torch_compile alone."),
-    "liger_kernel_config": Refusal("--use_liger_kernel takes Liger's norm, rotary and MLP kernels, and not its loss."),
+    "liger_kernel_config": Refusal(
+        "The choice is fixed: --use_liger_kernel uses Liger's norm, rotary and MLP kernels, and not its loss."
+    ),
     "use_cache": Refusal("Training keeps no key-value cache, and generation always does.", False),
     "log_on_each_node": Refusal("Only the first rank logs.", False),
     "logging_nan_inf_filter": Refusal("A non-finite loss stops the run instead of being hidden.", False),
     "include_num_input_tokens_seen": Refusal("metrics.jsonl always counts the tokens.", False),
     "skip_memory_metrics": Refusal("run.json always records the memory.", False),
-    "debug": Refusal("Its hooks read logits that are never computed here."),
+    "debug": Refusal("The debugging hooks read the full logits, which this toolkit never computes."),
     "eval_do_concat_batches": Refusal(_NO_LOGITS, True),
     "eval_use_gather_object": Refusal(_NO_LOGITS, False),
     "eval_accumulation_steps": Refusal(_NO_LOGITS),
@@ -119,13 +123,17 @@ REFUSED: dict[str, Refusal] = {
     "batch_eval_metrics": Refusal(_NO_LOGITS, False),
     "save_on_each_node": Refusal("Checkpoints need one folder that every machine sees.", False),
     "enable_jit_checkpoint": Refusal("SIGTERM and Ctrl-C always save a checkpoint.", True),
-    "restore_callback_states_from_checkpoint": Refusal("Early stopping resumes from the logged scores.", False),
-    "ignore_data_skip": Refusal("Resuming jumps to the right row at no cost.", False),
-    "hub_token": Refusal("A flag would stand in run.json and in the list of processes. Set HF_TOKEN."),
+    "restore_callback_states_from_checkpoint": Refusal(
+        "A resumed run rebuilds the state of early stopping from the logged scores.", False
+    ),
+    "ignore_data_skip": Refusal("A resumed run jumps straight to its next row, so skipping data takes no time.", False),
+    "hub_token": Refusal("A token given as a flag would be visible in run.json and in the process list. Set HF_TOKEN."),
     "hub_strategy": Refusal(_HUB, "end"),
     "hub_always_push": Refusal(_HUB, False),
     "dataloader_in_order": Refusal("Ranks must take their steps in the same order.", True),
-    "dataloader_multiprocessing_context": Refusal("Workers are forked, so that they share the mapped rows.", "fork"),
+    "dataloader_multiprocessing_context": Refusal(
+        "Dataloader workers are always forked, so that they share the memory-mapped data.", "fork"
+    ),
     "remove_unused_columns": Refusal(_COLUMNS, True),
     "label_names": Refusal(_COLUMNS),
     "use_vllm": Refusal(

@@ -120,7 +120,8 @@ def free_port() -> int:
 def rank_environments(count: int) -> list[dict[str, str]]:
     """Return the environment variables for each of `count` new ranks on this machine.
 
-    They are this process's variables, with any launcher's rank variables replaced by those of a new process group.
+    Each rank gets a copy of this process's environment. In the copy, variables such as RANK and MASTER_PORT are set for
+    a new process group, and any values from a launcher are removed.
     """
     common = {name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLE.fullmatch(name)}
     common |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -289,9 +290,10 @@ def exit_process(status: int) -> NoReturn:
 def fail(report: Callable[[], None], status: int, patience: float = 0) -> int:
     """Handle this rank's fatal error: report it, tell the other ranks to exit, and return the status to exit with.
 
-    `report` prints the error, and is called only if no other rank has reported one. If the error may be a mere
-    consequence of another rank's failure, pass `patience`. This rank then first waits that many seconds for the other
-    rank to end the job.
+    `report` is a function that prints the error. It is called only if no other rank has reported an error.
+
+    A collective can fail merely because another rank failed first. For such an error, set `patience` to a number of
+    seconds. This rank waits that long for the other rank to report the real cause and end the job.
     """
     if patience and _watchdog and (earlier := _watchdog.status_if_ended(patience)):
         return earlier

@@ -23,13 +23,9 @@ def unusable_gpu_reason(count: int | None = None) -> str | None:
     with warnings.catch_warnings(action="ignore"):
         # torch warns of the same problems, but less precisely.
         visible = tuple(torch.cuda.get_device_capability(gpu) for gpu in hardware.visible_gpus()[:count])
-    architectures = torch.cuda.get_arch_list() if visible else []
-    build = torch_build.Build(torch.__version__, torch.version.cuda, architectures)
-    if torch_build.are_hidden() or (
-        visible and all(torch_build.has_kernels(build, capability) for capability in visible)
-    ):
-        return None
-    if not (gpus := torch_build.machine_gpus()):
+    build = torch_build.Build(torch.__version__, torch.version.cuda, torch.cuda.get_arch_list() if visible else [])
+    are_usable = visible and all(torch_build.has_kernels(build, capability) for capability in visible)
+    if are_usable or torch_build.are_hidden() or not (gpus := torch_build.machine_gpus()):
         return None
     if reason := torch_build.mismatch(build, gpus._replace(capabilities=visible)):
         return f"{reason}. {torch_build.remedy(gpus._replace(capabilities=visible or gpus.capabilities))}"
@@ -46,7 +42,8 @@ def require_usable_gpus(count: int | None = None) -> None:
 def take_device(settings: DeviceSettings, local_rank: int, local_size: int) -> torch.device:
     """Choose this rank's device, and make it the current device.
 
-    A rank may see fewer GPUs than the machine has ranks, because a launcher such as `srun` can give each rank one GPU.
+    The rank takes the GPU whose index is its local rank, modulo the number of visible GPUs. The modulo is needed
+    because a launcher such as `srun` can make just one GPU visible to each rank.
     """
     if not settings.use_cpu:
         require_usable_gpus(local_size)

@@ -56,10 +56,10 @@ def is_deferring() -> bool:
 
 
 def request_stop(signal_number: int) -> None:
-    """Record a request to stop, as if this signal had arrived. This does nothing outside `deferring_signals`.
+    """Record a request to stop, as if the signal `signal_number` had arrived.
 
-    When one rank gets a signal, the other ranks call this. If the launcher then exits, those ranks too are given time
-    to finish their step and save.
+    When one rank gets a signal, the other ranks call this function. That gives them, too, the time to finish their step
+    and save, even if the launcher exits meanwhile. Outside a `deferring_signals` block, the call does nothing.
     """
     global _request
     if _is_deferring:
@@ -70,10 +70,12 @@ def request_stop(signal_number: int) -> None:
 def deferring_signals(keeps_running: bool = False) -> Iterator[None]:
     """Within the `with` block, record a signal such as SIGTERM or Ctrl-C as a request to stop, instead of exiting.
 
-    A second Ctrl-C exits at once. A second SIGTERM does not, because launchers send one too.
+    A second Ctrl-C exits at once. A second SIGTERM does not, because a launcher may repeat the SIGTERM that the user
+    sent.
 
-    If a signal has arrived, signals stay ignored after the block, because the process is about to exit. Pass
-    `keeps_running` if the process will go on, so that the earlier signal handlers are restored.
+    Normally the earlier signal handlers are restored after the block. But if a signal has arrived, the process is
+    assumed to be exiting, and further signals are ignored. Set `keeps_running` to restore the handlers in that case
+    too.
     """
     global _is_deferring, _request
     # Python runs signal handlers in the main thread, which may be stuck in a collective. But it writes each signal's
@@ -158,8 +160,8 @@ def watch_launcher() -> None:
 def _launchers() -> list[psutil.Process]:
     """Return the launcher processes that started this rank, or an empty list if no known launcher did.
 
-    Any other parent process is ignored, because a shell that started a rank in the background may exit before the rank
-    does.
+    A parent process that is not a known launcher is left out. Such a parent may be a shell that started the rank in the
+    background, and the rank must keep running when that shell exits.
     """
     parents = psutil.Process().parents()[:2]
     with suppress(psutil.Error, IndexError):

@@ -3,8 +3,9 @@
 This is needed because NCCL waits for a dead rank until its timeout, and neither NCCL nor gloo says which rank it is
 waiting for.
 
-Each rank keeps a TCP connection to rank 0. A rank counts as dead only when the kernel closes that connection or finds
-the machine unreachable, so a busy rank is never mistaken for a dead one.
+Each rank keeps a TCP connection to rank 0. A rank counts as dead only when the operating system reports that this
+connection is closed or that the rank's machine is unreachable. So a rank that is merely busy is never mistaken for a
+dead one.
 """
 
 import json
@@ -71,7 +72,8 @@ class Watchdog:
     def status_if_ended(self, seconds: float) -> int | None:
         """Wait up to `seconds` for another rank to end the job. Return that rank's exit status, or None on a timeout.
 
-        Call this after a collective fails. If the cause was another rank's exit, this rank need not report an error.
+        Call this after a collective fails, to learn whether another rank failed first. If one did, this rank need not
+        report an error of its own.
         """
         return self._status if self._ended.wait(seconds) else None
 

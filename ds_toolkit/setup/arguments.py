@@ -29,8 +29,8 @@ def training_arguments(
 ) -> TrainingArguments:
     """Build the `TrainingArguments` from the settings.
 
-    As long as the returned object exists, transformers applies the object's DeepSpeed config to every model that is
-    loaded.
+    This has a side effect under DeepSpeed: while the returned object exists, transformers applies the DeepSpeed config
+    to every model that it loads.
     """
     if settings.optim.endswith(("8bit", "32bit")):
         require_extra("bitsandbytes", "bitsandbytes", f"--optim {settings.optim}")
@@ -117,9 +117,9 @@ def compile_ops(strategy: Strategy, settings: Settings, world: World) -> None:
 
 
 def file_scheduler(block: Config, arguments: TrainingArguments, path: str) -> SchedulerFactory:
-    """Return a factory for the learning rate scheduler that the "scheduler" `block` of a DeepSpeed file describes.
+    """Return a function that creates the learning rate scheduler which a DeepSpeed file asks for.
 
-    The trainer steps that scheduler, instead of the DeepSpeed engine.
+    `block` is the file's "scheduler" section. The trainer steps the scheduler, and the DeepSpeed engine does not.
     """
     from deepspeed.runtime import lr_schedules
 

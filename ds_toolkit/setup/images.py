@@ -24,10 +24,11 @@ _FREEZING, _READING = ("freeze_vision_tower", "freeze_projector"), ("image_folde
 def for_text_or_images(
     build: Callable[[ModelSource, Settings], T], model: ModelSource, settings: Settings, sources: Iterable[Source]
 ) -> T:
-    """Call `build(model, settings)`, with both set up for images if any row has an image, and otherwise for text.
+    """Call `build(model, settings)`. If any data row has an image, first prepare the model and settings for images.
 
-    The quick scan of the data files may miss images that only a few rows have. If `build` then finds an image while
-    tokenising, `build` is called a second time, with the set-up for images.
+    Images are detected by a quick scan of the data files, which can miss them if only a few rows have one. In that case
+    `build` fails on an image while tokenising. It is then called again, with the model and settings prepared for
+    images.
     """
     freezing = [name for name in _FREEZING if getattr(settings, name) is not None]
     if freezing and (not model.takes_images or model.adapter):
@@ -61,8 +62,8 @@ def for_text_alone(build: Callable[[ModelSource, Settings], T], model: ModelSour
 def can_be_shown_images(model: ModelSource, settings: Settings) -> bool:
     """Return whether the model can be given images in its prompts.
 
-    That needs a decoder-only vision-language model with a processor. The answer is no if this toolkit has fine-tuned
-    the model on text alone.
+    The model must be a decoder-only vision-language model with a processor. Even for such a model, the result is False
+    if this toolkit has fine-tuned it on text alone.
     """
     is_for_text = PromptFormat.stored_in(model).prompt_kind and not model.keeps_tower
     is_decoder = not model.config.is_encoder_decoder

@@ -41,9 +41,9 @@ def build_job(
 ) -> Job:
     """Read the model's config, choose the task and tokenise the rows. Return a `Job` with all defaults filled in.
 
-    If given, `sources` replaces the data that the settings name, and `source` replaces the model. `metrics` are the
-    metric functions that a user gave to `Model`. If the job will resume a `checkpoint`, the rows are tokenised with the
-    data settings that the checkpoint recorded.
+    If `sources` is given, it is used instead of the data that the settings name. Likewise, `source` is used instead of
+    the model that they name. `metrics` are the metric functions that a user gave to the `Model` class. If the job
+    resumes a `checkpoint`, the rows are tokenised with the data settings that the checkpoint recorded.
     """
     require_trackers(settings)
     is_loaded = source is not None
@@ -120,10 +120,10 @@ def _vision_cost(source: ModelSource, settings: Settings) -> float:
 
 
 def resumed_job(job: Job, checkpoint: Checkpoint | None, ds_template: Config) -> Job:
-    """Return the training job with its `identity` filled in, and with the `checkpoint` that it resumes, if any.
+    """Prepare a training job to resume from `checkpoint`, or to start afresh if that is None. Return the new job.
 
-    The identity describes the run's model, data and hyperparameters. A checkpoint with a different identity is refused,
-    apart from the differences that --allow_changes permits.
+    In both cases the job gets its `identity`, which describes the run's model, data and hyperparameters. A checkpoint
+    that recorded a different identity is refused, unless --allow_changes is set and permits those differences.
     """
     settings, task, rows = job.settings, job.task, job.rows
     seed, scheduler = job.step_order().seed, ds_template.get("scheduler")
@@ -150,7 +150,8 @@ def resumed_job(job: Job, checkpoint: Checkpoint | None, ds_template: Config) ->
 def note_known_overflow(task: Task, world: World) -> None:
     """Warn if --fp16 is set for a model that is known to overflow in fp16.
 
-    `ds-toolkit plan` gets no warning when it plans for GPUs, because its own output already reports the overflow.
+    The warning is skipped when `ds-toolkit plan` plans for GPUs, because the printed plan already mentions the
+    overflow.
     """
     if task.settings.fp16 and not is_planned_device(world.device) and (overflow := overflow_in(task)):
         remedy = "use --bf16" if hardware.has_fast_bf16(world.device) else "drop --fp16"

@@ -41,8 +41,8 @@ def _remedy(rows: Rows, task: Task) -> str:
 def require_enough_left(rows: Rows, split: str, task: Task) -> None:
     """Refuse a data source that would lose too many rows because they exceed the length limit.
 
-    Losing every row is always refused. Losing more than a tenth of the training rows to the model's position limit is
-    refused unless the user gave --long_rows.
+    A source that would lose every row is always refused. A training source is also refused if more than a tenth of its
+    rows would be dropped for exceeding the model's maximum length. Giving --long_rows turns this second check off.
     """
     too_long, name = _too_long(rows, task), rows.source.name
     unasked = int(task.encoder.past_positions(rows)[too_long].sum()) if "long_rows" not in task.settings.given else 0

@@ -54,9 +54,10 @@ def has_rows(settings: Settings, sources: Sources, split: str) -> bool:
 
 
 def with_precision(settings: Settings, world: World) -> Settings:
-    """Return the settings with --bf16 filled in, according to whether all ranks' devices support bf16 natively.
+    """Return the settings with a default for --bf16: on if all ranks support bf16 natively and --fp16 is off.
 
-    Also refuse a precision or a kernel that the device cannot run, and tell the user if the run leaves GPUs unused.
+    This also refuses a precision or a kernel that the device cannot run, and tells the user if the run leaves GPUs
+    unused.
     """
     if not is_planned_device(world.device):
         hardware.require_precision(settings.precision, world.device)
@@ -70,7 +71,10 @@ def with_precision(settings: Settings, world: World) -> Settings:
 
 
 def is_planned_device(device: torch.device) -> bool:
-    """Return whether `device` is the placeholder that `ds-toolkit plan` uses for GPUs, which may not exist here."""
+    """Return whether `device` is only a placeholder for a GPU.
+
+    `ds-toolkit plan` uses such a placeholder, because it can plan for GPUs that this machine does not have.
+    """
     return device.type == "cuda" and device.index is None
 
 
@@ -84,7 +88,8 @@ def with_template_date(settings: Settings, source: ModelSource, world: World) ->
 def with_packed_batch(settings: Settings, rows: Rows | None, max_length: int) -> Settings:
     """Under --packing, convert the global batch size from a number of packed sequences to a number of rows.
 
-    The new batch has, on average, as many tokens as the given number of sequences of `max_length` tokens.
+    For example, take a batch of 8 sequences with a `max_length` of 1,000 tokens. If rows have 100 tokens on average,
+    the new batch size is 80 rows.
     """
     if not settings.packing or rows is None:
         return settings

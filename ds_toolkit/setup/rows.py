@@ -32,7 +32,10 @@ _BLOCK_LENGTH, _MOST_WORKERS = 1024, 16
 
 
 def reading_for(settings: Settings, model: ModelSource) -> Reading:
-    """Return the options for reading data files, from the flags and the prompt settings saved with the model."""
+    """Return the options for parsing data files, such as the text encoding and the column names to expect.
+
+    The options come from the flags, and from the prompt format that an earlier run saved with the model.
+    """
     stored = PromptFormat.stored_in(model)
     reading = Reading.of(settings.with_defaults(stored.flags))
     block_length = settings.max_length or min(model.position_limit or _BLOCK_LENGTH, _BLOCK_LENGTH)
@@ -64,8 +67,9 @@ def find_sources(settings: Settings, model: ModelSource) -> Sources:
 def load_splits(sources: Sources, task: Task, resumes: bool = False) -> dict[str, Rows]:
     """Tokenise the rows of each split, and apply --validation_split.
 
-    Data that loses too much in tokenising, such as many overlong rows, is refused. That check is skipped if the run
-    `resumes`, because the run has already trained on this data.
+    The data is refused if tokenising loses too much of it, for example because many rows are too long. `resumes` says
+    that the run continues from a checkpoint. The check is then skipped, because the run has already trained on this
+    data.
     """
     rows = {split: _tokenised(parts, split, task) for split, parts in sources.items()}
     if "train" in rows and task.settings.validation_split:
@@ -120,9 +124,10 @@ def alphabet_of(task: Task) -> Alphabet | None:
 
 
 def _taken(settings: Settings, limit: int | None, records: int) -> str | None:
-    """Describe which rows a flag such as --max_train_samples has selected, such as "a sample of 100".
+    """Describe the rows that a flag such as --max_train_samples has selected, for example as "a sample of 100".
 
-    Return None if there is no `limit`, or if the number of `records` in the data is below the limit.
+    `limit` is the flag's value, and `records` is the number of examples in the data. Return None if the flag is unset,
+    or if the data has fewer examples than the limit.
     """
     if limit is None or records < limit:
         return None
@@ -190,8 +195,8 @@ def _usable(rows: Rows, split: str, task: Task) -> Rows:
 def note_remarks(rows: Rows, split: str) -> None:
     """Show the user the warnings that tokenising attached to rows, such as that a row was changed.
 
-    For validation and test rows, only the warnings about control tokens in the text and about lost characters are
-    shown, because the other warnings concern training.
+    Training rows get all warnings. Validation and test rows get only two: that a text contains a special token such as
+    the end token, and that the tokenizer loses characters. The other warnings matter only for training.
     """
     for remark, chosen in rows.remarks().items():
         if split == "train" or remark == LITERAL_CONTROL_TOKEN:

@@ -72,11 +72,11 @@ def open_trainer(
 ) -> tuple[StepTrainer, Forecast | None]:
     """Have the planner resolve `--strategy auto`, load the model, and build the trainer.
 
-    Return the trainer, and the planner's prediction if the planner ran. With `predicts`, the planner runs even if the
-    user has named a strategy. `on_resolved` is called with the job once the planner has chosen the job's settings,
-    before any weights load. `options` are passed to `build_trainer`.
+    Return the trainer and the planner's prediction of memory and speed. The prediction is None if the planner did not
+    run. Set `predicts` to run the planner even if the user has named a strategy.
 
-    If the job has no training rows, the trainer is started for inference only.
+    `on_resolved` is a callback that receives the job with its final settings, before any weights load. `options` are
+    passed to `build_trainer`. If the job has no training rows, the trainer is started for inference only.
     """
     template = context.ds_template
     if job.strategy != context.strategy:
@@ -145,9 +145,9 @@ def build_trainer(
 ) -> StepTrainer:
     """Load the model and build the job's trainer.
 
-    Resources that must last until training ends are registered with `cleanup`. `make_runner` builds a custom
-    `StepRunner`, to execute the steps instead of the strategy's usual runner. If `model` is given, no model is loaded,
-    and `model` is changed in place.
+    Resources that must last until training ends are registered with `cleanup`. Pass `make_runner` to replace the
+    `StepRunner` that executes the training steps. Pass `model` to use a model that is already loaded, which is then
+    changed in place.
     """
     settings, world, strategy = job.settings, job.world, job.strategy
     if world.device.type == "cuda" and settings.memory_limit:
@@ -214,7 +214,10 @@ def build_trainer(
 
 @contextmanager
 def _own_reference(trainer: StepTrainer) -> Iterator[Job]:
-    """Within the `with` block, give the model its weights from before training, so that it acts as the reference."""
+    """Within the `with` block, make the trained model act as its own reference model, such as DPO needs.
+
+    To do so, the model temporarily gets back the weights that it had before training.
+    """
     with trainer.checkpointer.with_starting_weights(), trainer.inferring():
         yield trainer.job
 
@@ -248,10 +251,10 @@ def _split_tokens(job: Job) -> None:
 
 
 def _with_files(job: Job, cleanup: ExitStack) -> ModelSource:
-    """Return the job's `ModelSource`, pointing at weight files that transformers can load.
+    """Return the job's `ModelSource`, after making sure that it points at files which transformers can load.
 
-    Randomly initialised weights, and weights in one of the toolkit's checkpoints, have no such files. They are first
-    written to a temporary folder.
+    Two kinds of model have no such files: a randomly initialised model, and a training checkpoint of this toolkit.
+    Their weights are first written to a temporary folder.
     """
     source = job.source
     if source.weights is None:
@@ -282,7 +285,10 @@ def _load_second_model(job: Job) -> SecondModel:
 
 @contextmanager
 def _second_model(job: Job) -> Iterator[Job]:
-    """Load the job's teacher or reference model, yield that model's job, and free the model after the `with` block."""
+    """Load the job's teacher or reference model for the duration of the `with` block.
+
+    Yield a copy of the job that has this model in place of the model being trained.
+    """
     assert job.second_model
     second_model = _load_second_model(job.second_model)
     with second_model.inferring():

@@ -39,7 +39,7 @@ def snapshot(folder):
         ({"generation_max_length": 128}, "leaves no prompt"),
         ({"strategy": "zero3", "pipeline_stages": 2}, "must keep them whole"),
         ({"device_map": "{0: [1], 1: [0]}"}, "in the order [1, 0]"),
-        ({"strategy": "tp", "lora_rank": 2, "use_dora": True}, "span a whole weight"),
+        ({"strategy": "tp", "lora_rank": 2, "use_dora": True}, "over a whole weight"),
         ({"task": "seq2seq"}, "needs an encoder and a decoder"),
         ({"task": "clasification"}, "Did you mean classification"),
         ({"task": "nowhere.py"}, "there is no file nowhere.py"),

@@ -91,11 +91,11 @@ def test_evaluation_alone_on_split_tokens(job):
     ("kind", "changes", "reason"),
     [
         exhaustive("llama", {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 36}, "one of 3, 9"),
-        exhaustive("lfm2", {}, "runs along the whole row"),
+        exhaustive("lfm2", {}, "passes its state from token to token"),
         exhaustive("bloom", {}, "cannot split this model's rows"),
         exhaustive("phi3", {}, "by the length of its rank's part"),
         exhaustive("llama4_text", {}, "by the length of its rank's part"),
-        exhaustive("t5", {}, "for decoders"),
+        exhaustive("t5", {}, "supports only causal_lm"),
     ],
 )
 def test_what_cannot_be_split_is_refused(kind, changes, reason, job):

@@ -112,9 +112,10 @@ def generate(strategy: Strategy, sizing: Sizing | None = None, nvme_path: str | 
 
 
 def fill_auto(config: Config, values: Mapping[str, Any]) -> Config:
-    """Return a copy of a DeepSpeed config in which each `key: "auto"`, at any depth, has `values[key]` instead.
+    """Return a copy of a DeepSpeed config whose "auto" values are filled in from `values`, at any depth.
 
-    A key that is missing from `values` stays "auto".
+    For example, `values={"stages": 4}` turns `"stages": "auto"` into `"stages": 4`. A key that is missing from `values`
+    stays "auto".
     """
     return {
         key: fill_auto(value, values) if isinstance(value, dict) else values.get(key, AUTO) if value == AUTO else value

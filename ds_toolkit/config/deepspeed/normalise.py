@@ -75,9 +75,9 @@ def _is_kept(dotted: str, key: str, value: Any, path: str, findings: Findings) -
         findings.notices.append(f'"{dotted}" has no effect. {keys.NO_EFFECT[dotted]}')
     elif dotted in keys.REMOVED or dotted in keys.UNSUPPORTED:
         findings.notices.append(f'"{dotted}" turns nothing on, and is left out.')
+    elif path not in keys.KNOWN or key in keys.KNOWN[path]:
+        return True
     else:
-        if path not in keys.KNOWN or key in keys.KNOWN[path]:
-            return True
         homes = [f'"{home}"' if home else "the top of the file" for home, names in keys.KNOWN.items() if key in names]
         remedy = f" Move it to {' or '.join(homes)}." if homes else suggestion(key, keys.KNOWN[path]) or " Remove it."
         findings.problems.append(f'DeepSpeed has no setting "{dotted}".{remedy}')

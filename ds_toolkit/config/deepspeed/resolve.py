@@ -16,7 +16,7 @@ _TAKEN_OVER = ("optimizer", "scheduler", "train_batch_size", "pipeline", "tensor
 
 
 def resolve(config: Config, settings: Settings, strategy: Strategy, sizing: Sizing | None, swap_folder: str) -> Config:
-    """Return the final config for the DeepSpeed engine: `config` with the run's values, and without any "auto".
+    """Return the final config for the DeepSpeed engine, by filling in every "auto" of `config` for this run.
 
     The "optimizer" and "scheduler" blocks are left out, because the Trainer builds the optimizer and the scheduler in
     the same way for every strategy.

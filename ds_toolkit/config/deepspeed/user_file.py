@@ -64,8 +64,7 @@ def read(path: str) -> Config:
     if not written or not isinstance(written, dict):
         raise UserError(f"{path} holds no JSON object with settings. `ds-toolkit config` writes a file to start from.")
     config, findings = normalise(written)
-    problems = [*findings.problems, *_optimizer_problems(config)]
-    if problems:
+    if problems := [*findings.problems, *_optimizer_problems(config)]:
         raise UserError(
             f"{path}: {problems[0]}" if len(problems) == 1 else "\n  ".join([f"{path} cannot be used:", *problems])
         )
@@ -107,9 +106,10 @@ def _offload(config: Config, path: str, key: str) -> Offload:
 
 
 def merge_into(settings: Settings, config: Config, path: str) -> Settings:
-    """Return the settings with the values of a DeepSpeed file's keys that correspond to flags.
+    """Copy values from a DeepSpeed file into the matching flags, and return the updated settings.
 
-    The file overrides a flag's default. If the file contradicts a flag that the user has set, the run is refused.
+    For example, "gradient_clipping" sets --max_grad_norm. The file overrides a flag's default. If the file contradicts
+    a flag that the user has set, the run is refused.
     """
     current = settings.as_dict()
     values: dict[str, Any] = {}
@@ -140,8 +140,8 @@ def merge_into(settings: Settings, config: Config, path: str) -> Settings:
 def _optimizer_problems(config: Config) -> Iterator[str]:
     """Yield a message for each mistake in the "optimizer" block of a DeepSpeed file.
 
-    Only plain AdamW is accepted, because the block is converted to flags from which the Trainer builds the same
-    optimizer for every strategy.
+    Only plain AdamW is accepted, because DeepSpeed does not build the optimizer. The block's values are copied to flags
+    such as --learning_rate, and the Trainer builds the same optimizer from those flags under every strategy.
     """
     if not config.get("optimizer"):
         return

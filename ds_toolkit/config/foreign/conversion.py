@@ -75,7 +75,7 @@ class Conversion:
         return value if kind is None else typed(key, value, kind)
 
     def set(self, key: str, **values: Any) -> None:
-        """Set the flags in `values`, which replace the other tool's `key`.
+        """Set this toolkit's flags to `values`, as the translation of `key` in the other tool's settings file.
 
         If this toolkit would refuse those flags, they are not set, and `key` is marked as not carried over.
         """
@@ -91,26 +91,33 @@ class Conversion:
             self.drop(key, str(error).rstrip("."))
 
     def assume(self, **defaults: Any) -> None:
-        """Give each flag that is still unset the other tool's default value, which differs from this toolkit's."""
+        """Give flags the other tool's default values, unless the conversion has already set those flags.
+
+        Call this where the two tools' defaults differ, so that the converted run behaves like the original.
+        """
         for name, value in defaults.items():
             if name not in self.settings:
                 self.set(name, **{name: value})
 
     def drop(self, key: str, reason: str, is_needless: bool = False) -> None:
-        """Record that a key of the other tool's file is not carried over or, with `is_needless`, is not needed."""
+        """Record that `key` in the other tool's settings file becomes no flag, with the `reason` to show the user.
+
+        The report lists the key under "Not needed" if `is_needless` is true, and otherwise under "Not carried over".
+        """
         self.left.pop(key, None)
         self.carried = [carried for carried in self.carried if carried != key]
         (self.needless if is_needless else self.dropped)[key] = reason
 
     def ignore(self, keys: Collection[str], reason: str) -> None:
-        """Mark any of these keys that are still unconverted as not needed."""
+        """Mark `keys` of the other tool's settings file as not needed here. Keys already converted are skipped."""
         for key in [key for key in self.left if key in keys]:
             self.drop(key, reason, is_needless=True)
 
     def drop_rest(self, owner: str, entry: Mapping[str, Any], known: Iterable[str]) -> None:
-        """Mark each key of the nested mapping `entry` as not carried over, unless the key is in `known`.
+        """Report the unsupported keys of `entry`, a mapping that is nested in the other tool's settings file.
 
-        `owner` is the mapping's name, which the report puts before each key.
+        Every key that is not in `known` is marked as not carried over. `owner` is the mapping's name, so the report
+        shows a key as, for example, "datasets[0].shards".
         """
         for key in (key for key in entry if key not in known and entry[key] is not None):
             self.drop(f"{owner}.{key}", "there is no such setting here")
@@ -150,8 +157,8 @@ class Conversion:
     def set_data(self, key: str, datasets: list[Dataset], split: str = "train") -> None:
         """Set the flags that name `datasets` as the training or the validation data.
 
-        A run can read only one dataset from the hub. So if there are several, each is named as a local folder, and the
-        report tells the user to download it.
+        A run can read only one dataset from the hub. If the other tool's file names several, the flags refer to local
+        folders instead, and the conversion's report tells the user to download the datasets there.
         """
         first, settings = datasets[0], self.settings
         named = (settings.get("dataset_name"), settings.get("dataset_config_name"))
@@ -196,10 +203,13 @@ class Conversion:
         return dataset._replace(split="+".join(f"{split}[:{percent}%]" for split in splits), weight=1.0)
 
     def check_validation_column(self, key: str, flag: str, column: Any, is_usual: bool) -> None:
-        """Mark `key`, which names a `column` of the validation data, as not carried over if a run might not read it.
+        """Mark `key` as not carried over if a run here might not read the validation `column` that the key names.
 
-        The validation data cannot get a column name of its own, because the one flag `flag` names the column for both
-        the training and the validation rows. `is_usual` says whether a run recognises `column` without any flag.
+        The other tools can name different columns for training and validation data. Here a single flag, `flag`, names
+        the column for both. So the validation column is sure to be read in only two cases:
+
+        - `flag` names the same column.
+        - `flag` is unset, and the column has a name that a run recognises by itself. `is_usual` says whether it has.
         """
         named = self.settings.get(flag)
         if named and named != column:

@@ -27,8 +27,8 @@ _KEYS = {
 def set_method(file: Conversion, key: str, method: str, loss: str | None = None, loss_key: str = "loss_type") -> None:
     """Set --task to a training method such as dpo or grpo, and convert the other tool's keys for that method.
 
-    `key` is the key that chose the method. `loss` is the other tool's name for a variant of the method's loss, such as
-    "ipo", and `loss_key` is the key that gave that name.
+    `key` is the key of the other tool's file that chose the method, such as "rl". `loss` is a variant of the method's
+    loss, such as "ipo". `loss_key` is the key that chose the variant.
     """
     if method == "ipo" or (method == "dpo" and loss in ("orpo", "simpo")):
         method, loss = ("dpo", method) if method == "ipo" else (str(loss), None)
@@ -79,7 +79,7 @@ def drop_idle_settings(file: Conversion) -> None:
 
 
 def _count_prompts(file: Conversion) -> None:
-    """Convert the batch size from a number of completions, as the other tools count it, to a number of prompts."""
+    """Convert GRPO's batch size from a number of completions, as the other tools count it, to a number of prompts."""
     settings = file.settings
     size, group = settings.get("per_device_train_batch_size", 8), settings.get("num_generations", 8)
     prompts, rest = divmod(size * settings.get("gradient_accumulation_steps", 1), group)
