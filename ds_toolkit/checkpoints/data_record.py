@@ -1,7 +1,7 @@
-"""Record the settings that turned a run's rows into tokens, and restore them when the run is resumed.
+"""Record the flags that affect tokenisation in a checkpoint, and restore them when the run is resumed.
 
-A resumed run uses the recorded value of each data flag that its command does not give, even if the flag's default has
-changed since the checkpoint was written.
+If the resuming command does not give such a flag, the recorded value is used. The run therefore keeps its tokens even
+if a newer release has changed the flag's default.
 """
 
 from datetime import date

@@ -3,7 +3,6 @@
 import random
 import shutil
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -124,8 +123,10 @@ def _export_model(
 ) -> None:
     """Write the model at `location` into `folder`, merging its adapter if it has one.
 
-    `name` is the path or hub name that the user gave. If `name` is a checkpoint, `location` is the temporary folder
-    into which it was unpacked. Weights are loaded in their stored dtype, so they stay memory-mapped and take no memory.
+    `name` is the path or hub name that the user gave. `location` equals `name`, except for a checkpoint, which has
+    first been unpacked into a temporary folder.
+
+    Weights are loaded in their stored dtype, so that they stay memory-mapped and take no memory.
     """
     settings = Settings(model_name_or_path=location, trust_remote_code=trust_remote_code)
     source = open_model(settings)
@@ -136,7 +137,7 @@ def _export_model(
         dtype = dtype or torch.float32
     if source.quantisation:
         dtype = dtype or (torch.float16 if stored == torch.float16 else torch.bfloat16)
-        source = _with_base(source, base)
+        source = _with_base(source, base, is_stored_in_4_bits=bool(source.quantisation.stored))
     else:
         _refuse_dequantised(name, base)
     # GPU and CPU kernels quantise a few weights to different 4-bit values. Training uses a GPU if there is one, so do
@@ -199,13 +200,13 @@ def _unload_adapter(model: Any) -> tuple[Any, dict[nn.Module, list[Any]]]:
     # The embeddings and the head are also untied if the adapter trained a copy of either.
     if was_tied and head.weight is not plain.get_input_embeddings().weight:
         plain.config.tie_word_embeddings = plain.config.get_text_config().tie_word_embeddings = False
-    unmerged: dict[nn.Module, list[Any]] = defaultdict(list)
+    unmerged: dict[nn.Module, list[Any]] = {}
     for tuner in tuners:
         if isinstance(tuner, TrainableTokensLayer):
             # This layer overwrites rows instead of adding to them, so merging it twice into a tied weight is safe.
             tuner.float().merge()
         else:
-            unmerged[tuner.get_base_layer()].append(tuner)
+            unmerged.setdefault(tuner.get_base_layer(), []).append(tuner)
     return plain, unmerged
 
 
@@ -222,9 +223,11 @@ def _merged_dtype(model: Any, stored: torch.dtype) -> torch.dtype:
     The result is `stored`, unless rounding the merged weights to it would lose too much of the adapter's update. In
     that case the result is fp32.
     """
-    if stored == torch.float32 or not is_adapter(model):
-        return stored
-    if (fraction := _fraction_after_rounding(model, stored)) >= _MIN_FRACTION_AFTER_ROUNDING:
+    if (
+        stored == torch.float32
+        or not is_adapter(model)
+        or (fraction := _fraction_after_rounding(model, stored)) >= _MIN_FRACTION_AFTER_ROUNDING
+    ):
         return stored
     name = str(stored).removeprefix("torch.")
     notify(
@@ -239,7 +242,8 @@ def _fraction_after_rounding(model: Any, dtype: torch.dtype) -> float:
     """Return the fraction of a LoRA adapter's update that survives rounding the merged weights to `dtype`.
 
     A small update can be lost, because the updated weight is rounded back to the base weight. The fraction is the
-    projection of the rounded update onto the exact update, measured on a random sample of the layers.
+    projection of the rounded update onto the exact update, measured on a random sample of the layers. For a model
+    without LoRA layers, the result is 1.
     """
     layers: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
     surviving = total = 0.0
@@ -268,26 +272,25 @@ def _copy_prompting_files(source: ModelSource, folder: Path) -> None:
 
 
 def _refuse_dequantised(name: str, base: str | None) -> None:
-    """Refuse `--base dequantized`. This is called for a model that was not trained on 4-bit base weights.
+    """Raise a `UserError` if `--base dequantized` was given for a model that was not trained on 4-bit weights.
 
-    `--base original` is accepted, because such a model's base has its original weights anyway.
+    Call this only for such a model. `--base original` is harmless there, and is accepted.
     """
     if base == "dequantized":
         raise UserError(f"{name} was not trained on a base in 4 bits. Drop --base.")
 
 
-def _with_base(source: ModelSource, base: str | None) -> ModelSource:
+def _with_base(source: ModelSource, base: str | None, is_stored_in_4_bits: bool) -> ModelSource:
     """Choose the base weights into which a QLoRA adapter is merged, and return a `ModelSource` that loads them.
 
     By default they are the 4-bit weights, dequantised. If `base` is "original", they are the weights from before
     quantisation. A notice tells the user which weights are used.
     """
-    assert source.quantisation
     if base != "original":
-        hint = "" if source.quantisation.stored else " For the original weights, add --base original."
+        hint = "" if is_stored_in_4_bits else " For the original weights, add --base original."
         notify(f"The base is the dequantised one: its weights have the values that the 4-bit model uses.{hint}")
         return source
-    if source.quantisation.stored:
+    if is_stored_in_4_bits:
         raise UserError(f"{source.weights} is stored in 4 bits, and has no original weights. Drop --base.")
     notify("The base is the original one. The adapter was trained on its 4-bit form, so results will differ a little.")
     return replace(source, quantisation=None)

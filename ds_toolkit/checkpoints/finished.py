@@ -41,14 +41,15 @@ def finished_run(
     if not record or not any((folder / name).exists() for name in (CONFIG, ADAPTER_CONFIG)):
         return None
     # Without --allow_changes, a run that differs from the checkpoint's was already refused.
-    if settings.allow_changes and any(identity.get(key) != value for key, value in checkpoint.state["run"].items()):
-        return None
+    is_another_run = settings.allow_changes and any(
+        identity.get(key) != value for key, value in checkpoint.state["run"].items()
+    )
     requested = {name: getattr(TrainingArguments, name) for name in _LENGTH_FLAGS} | settings.as_dict()
     compared = {*_LENGTH_FLAGS, *_RESULT_FLAGS} & requested.keys() & record["settings"].keys()
-    if any(json.loads(json.dumps(requested[name])) != record["settings"][name] for name in compared):
-        return None
-    if settings.push_to_hub and "model_files" not in record:
-        # Earlier releases did not record which of the folder's files may be uploaded.
+    asks_for_new_work = any(json.loads(json.dumps(requested[name])) != record["settings"][name] for name in compared)
+    # Earlier releases did not record which of the folder's files may be uploaded.
+    cannot_push = settings.push_to_hub and "model_files" not in record
+    if is_another_run or asks_for_new_work or cannot_push:
         return None
     files = [Path(name) for name in record.get("model_files", ())]
     return FinishedRun(_read_json_object(folder / EVALUATION), record.get("saved_step", checkpoint.step), files)

@@ -60,10 +60,10 @@ def run_identity(
 
 
 def _stored_models(settings: Settings, task: Task) -> dict[str, ModelSource]:
-    """Return the `ModelSource` of the trained model, and of its teacher or reference model if it has one.
+    """Return a dict with the `ModelSource` of the trained model, and of any teacher or reference model.
 
-    The trained model has the key "model", and is left out if it has no path or hub name. A teacher or reference model
-    has the name of its flag as key.
+    The keys are "model", "teacher_model_name_or_path" and "reference_model". The key "model" is missing if the trained
+    model has no path or hub name.
     """
     models = {"model": task.source} if task.source.name else {}
     return models | {
@@ -97,11 +97,13 @@ def with_pinned_commits(checkpoint: Checkpoint, settings: Settings) -> Settings:
 def upgraded_identity(
     checkpoint: Checkpoint, identity: dict[str, Any], settings: Settings, task: Task
 ) -> dict[str, Any]:
-    """Return the description of the run that is stored in the checkpoint, converted to this release's format.
+    """Return the run description that the checkpoint stores, converted to this release's format.
 
-    `identity` is the description of the current run. Earlier releases computed a model's checksum differently, so a
-    model counts as unchanged if the old method still gives the stored value. A flag that the checkpoint did not store
-    counts as having had its default. Any other missing value is copied from `identity`, so that it is not a change.
+    `identity` is the current run's description, with which the caller will compare the result. The conversion keeps a
+    difference in format from looking like a changed run.
+
+    A flag that the checkpoint lacks gets its default value. Any other missing value is copied from `identity`. A model
+    checksum in the old format is replaced by the current checksum, if the model is unchanged.
     """
     # A flag that was added after the checkpoint was written counts as having had its default value. --task is the
     # exception, because the task was inferred, and a different task would change the digest of the rows.
@@ -128,10 +130,12 @@ def check_resume_changes(
 ) -> list[str]:
     """Compare this run with the run that wrote the checkpoint, and return a phrase for each difference.
 
-    Any difference raises a `UserError` unless `is_allowed`. A change to a flag marked `Fact.FIXED` always raises.
+    If `is_allowed` is false, any difference raises a `UserError`. A change to a flag marked `Fact.FIXED` raises even if
+    `is_allowed` is true.
 
-    `identity` describes this run, and `upgraded_identity` must already have converted the checkpoint's description.
-    `data` has this run's tokenisation flags and a checksum of its rows, to explain why the tokens differ.
+    `identity` is this run's description: its hyperparameters, models, rows and seeds. `data` has this run's
+    tokenisation flags and a checksum of its rows, and is used only to explain why the tokens differ. The checkpoint's
+    description must already be in the current format (see `upgraded_identity`).
     """
     if not checkpoint.state["resumable"]:
         raise UserError(
@@ -139,8 +143,11 @@ def check_resume_changes(
             "optimizer, give it as --model_name_or_path."
         )
     earlier = checkpoint.state["run"]
-    changed = [key for key, current in identity.items() if key not in _MAY_CHANGE and earlier[key] != current]
-    changes = {key: f"{key} was {earlier[key]}, and is {identity[key]}" for key in changed}
+    changes = {
+        key: f"{key} was {earlier[key]}, and is {current}"
+        for key, current in identity.items()
+        if key not in _MAY_CHANGE and earlier[key] != current
+    }
     if "rows" in changes:
         changes["rows"] = why_tokens_differ(checkpoint, data)
     remedy = "Restore that, or add --allow_changes to go on as another run."

@@ -92,8 +92,7 @@ def new_folder(label: str) -> Path:
 
 def refuse_overwrite(folder: Path, patterns: tuple[str, ...], remedy: str) -> None:
     """Refuse a folder that has a file matching one of the patterns, or that is not writable. Nothing is created."""
-    found = [path.name for pattern in patterns for path in sorted(folder.glob(pattern))]
-    if found:
+    if found := [path.name for pattern in patterns for path in sorted(folder.glob(pattern))]:
         raise UserError(f"{folder} already holds a run or a model ({found[0]}), which stays untouched. {remedy}")
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     with explaining_os_errors(f"Cannot write to {folder}", CHOOSE_ANOTHER):
@@ -109,8 +108,8 @@ def remove_if_empty(folder: Path) -> None:
 def held(folder: Path) -> Iterator[None]:
     """Create an output folder, and lock it against other runs for the `with` block.
 
-    The lock is also released if the process is killed. Folders that this function created are removed if they are still
-    empty at the end of the block.
+    The lock is released when the block ends or the process is killed. If this function created the folder or its
+    parents, and they are still empty when the block ends, they are removed.
     """
     refuse_overwrite(folder, (), CHOOSE_ANOTHER)
     with ExitStack() as undo:

@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -56,20 +55,20 @@ class Window:
         return cls(whole, 0, 0, math.prod(whole[1:]))
 
     def cut_from(self, whole: Tensor) -> Tensor:
-        """Return a flat tensor that starts with this rank's shard of the full tensor `whole`.
+        """Cut this rank's shard out of the full tensor `whole`, and return it flattened.
 
-        `whole` is viewed as a matrix, and the shard's columns are taken from the shard's first row onwards. The result
-        may continue past the end of the shard, because a `Window` does not store the shard's number of rows.
+        The result may have extra elements at its end, which the caller must ignore. They arise because a `Window`
+        stores where the shard starts, but not how many rows it has.
         """
         matrix = whole.reshape(-1, math.prod(self.whole_shape[1:]))
         return matrix[self.row :, self.column : self.column + self.width].reshape(-1)
 
     def pieces(self, key: str, flat: Tensor, start: int = 0) -> Iterator[Piece]:
-        """Cut a contiguous range of this flattened shard, such as a ZeRO partition, into rectangles.
+        """Cut a contiguous range of a flattened shard, such as a ZeRO partition, into rectangles for a checkpoint.
 
-        The full tensor is viewed as a matrix, so the range makes at most three rectangles: the end of a row, some whole
-        rows, and the start of a row. `flat` holds the range's elements, and `start` is its offset in the flattened
-        shard.
+        `flat` holds the range's elements, and `start` is the range's offset in the flattened shard. When the shard is
+        viewed as a matrix, the range forms at most three rectangles: the end of a row, some whole rows, and the start
+        of a row.
         """
         while flat.numel():
             row, column = divmod(start, self.width)
@@ -88,7 +87,8 @@ def write_pieces(path: Path, pieces: list[Piece]) -> dict[str, int | str]:
     return write_tensor_dict(path, {f"{piece.key}@{piece.row},{piece.column}": piece.matrix for piece in pieces})
 
 
-class _StoredPiece(NamedTuple):
+@dataclass(frozen=True)
+class _StoredPiece:
     path: Path
     name: str
     rows: range

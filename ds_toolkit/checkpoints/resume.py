@@ -81,7 +81,7 @@ def _move_aside(folder: Path, settings: Settings, patterns: tuple[str, ...]) -> 
     """Move an earlier run's files into a new subfolder named replaced-N, and return that subfolder.
 
     This moves the files that match `patterns`, the model's auxiliary files such as its vocabulary, and the model card.
-    A file that one of the current run's flags names is not moved, because the current run needs to read it.
+    A file stays in place if it is an input of the current run, such as its --train_file.
     """
     values = (item for value in settings.as_dict().values() for item in (value if isinstance(value, list) else [value]))
     inputs = {os.path.realpath(value) for value in values if isinstance(value, str) and os.path.exists(value)}
@@ -114,8 +114,9 @@ def record_launch(folder: Path, world: World) -> None:
 def _torchrun_agent() -> str:
     """Return an id of the torchrun agent process that started this rank, or "" if torchrun did not start it.
 
-    If the output folder already lists this id, the agent has restarted its ranks. torchrun's own restart count is not
-    used for this, because it leaves out the restarts caused by a machine joining or leaving.
+    A run writes this id to its output folder. A rank that finds the id already there knows that torchrun has restarted
+    it. torchrun's own restart count cannot be used for this, because it misses the restarts caused by a machine joining
+    or leaving.
     """
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return ""

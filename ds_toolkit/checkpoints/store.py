@@ -98,8 +98,8 @@ class Checkpoint:
     def damage(self, checksummed: slice = slice(0)) -> str | None:
         """Describe the checkpoint's first missing or damaged file, or return None if there is none.
 
-        The size of every file is checked. Checksums are verified only for the files that the slice `checksummed`
-        selects from the sorted list of file names. By default it selects none.
+        By default only the files' sizes are checked. To verify checksums too, pass `checksummed`, a slice of the sorted
+        file names. For example, `slice(0, None, 2)` verifies every second file.
         """
         # A read error may be temporary, so it stops the command and does not count as damage.
         with explaining_os_errors(f"Cannot read {self.path}", "Check its disk and permissions."):
@@ -180,8 +180,9 @@ def write_checkpoint(
 ) -> Checkpoint:
     """Write a checkpoint from all ranks into a temporary folder, and rename it to `path` once it is safely on disk.
 
-    Every rank runs `write_shards`, which writes the rank's files. It returns their sizes and checksums, and any value
-    that rank 0 needs. Rank 0 then calls `describe` with the list of those values, and writes the result as state.json.
+    First, every rank calls `write_shards(folder)` to write its tensors. That call returns a pair: the sizes and
+    checksums of the rank's files, and a report, such as a list of the tensors written. Rank 0 then calls
+    `describe(folder, reports)` with all ranks' reports, and saves the result as state.json.
     """
     partial = partial_path(path)
     explained = writing("a checkpoint", path.parent)

@@ -55,8 +55,8 @@ class Placement:
     def part_devices(self) -> dict[str, int]:
         """Map the path of each block, and of each other module with parameters, to the number of its device.
 
-        This is for model parallelism within one process. Modules that share a weight all go to the device of the first
-        such module.
+        This is for model parallelism within one process. If several modules share a weight, they all go to the device
+        of the first of them.
         """
         anatomy = self.anatomy
         homes: dict[str, int] = {}
@@ -145,16 +145,21 @@ def _require_layers(device: object, layers: Any) -> None:
     if is_list and layers[MOST_VALUES:]:
         raise UserError(f"The device map gives device {device} more than {MOST_VALUES:,} layers. Name the model's own.")
     if not is_list or any(type(layer) is not int for layer in layers):
-        given = shortened(repr(layers))
-        raise UserError(f"The device map gives device {device} {given}, not a list of layers. {_FORMS}")
+        raise UserError(
+            f"The device map gives device {device} {shortened(repr(layers))}, not a list of layers. {_FORMS}"
+        )
 
 
 def automatic_placement(anatomy: Anatomy, capacities: list[int], footprint: Footprint) -> Placement:
     """Divide the model's blocks into one range of consecutive blocks for each device.
 
-    `capacities` are the devices' memory sizes. With pipelining, choose the division that fits in memory and balances
-    compute best, because a pipeline is as fast as its slowest stage. Without pipelining, the division does not affect
-    speed, so choose the one in which the fullest device uses the smallest share of its memory.
+    `capacities` are the devices' memory sizes.
+
+    With pipelining, fitting in memory comes first. Among the divisions that fit, the best balance of compute wins,
+    because a pipeline is only as fast as its slowest stage.
+
+    Without pipelining, the division does not affect speed. The blocks are then divided so that the fullest device is as
+    empty as possible.
     """
     count, stages = len(anatomy.blocks), len(capacities)
 
@@ -169,9 +174,10 @@ def automatic_placement(anatomy: Anatomy, capacities: list[int], footprint: Foot
 
     @cache
     def best(stage: int, start: int) -> tuple[tuple[float, float], list[range]] | None:
-        """Divide the blocks from `start` on among `stage` and all later stages, minimising the highest stage cost.
+        """Find the best way to divide the blocks from index `start` on among the stages from index `stage` on.
 
-        Return that cost and each stage's range of blocks, or None if the blocks cannot be divided.
+        The best division has the lowest `cost` for its most costly stage. Return that cost, and a list with each
+        stage's range of blocks. Return None if no division is possible.
         """
         if stage == stages - 1:
             return cost(stage, range(start, count)), [range(start, count)]

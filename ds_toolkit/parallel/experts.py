@@ -103,6 +103,9 @@ def _are_most_close(original: Tensor, replaced: Tensor) -> bool:
 
 
 def expert_group(model: nn.Module, size: int) -> tuple[set[nn.Parameter], dict[str, Any]]:
-    """Return the experts' parameters, and the options that make ZeRO treat their optimizer group as experts."""
+    """Return the experts' parameters, and the options for their parameter group in the optimizer.
+
+    The options tell ZeRO that the group holds experts that are divided among `size` ranks.
+    """
     divided = {weight for path in fused_experts(model) for weight in model.get_submodule(path).parameters()}
     return divided, {"moe": True, "name": f"ep_size_{size}"}

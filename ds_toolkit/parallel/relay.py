@@ -84,8 +84,8 @@ def relay(stage: Stage, ranks: list[int], group: Any, device: torch.device) -> I
 def _lengthen_cache(slots: dict[Any, Any], layer: int) -> None:
     """Append dummy entries to the KV cache of a layer that another pipeline stage runs.
 
-    transformers derives positions and masks from the cache's length, so a skipped layer's cache must grow like the
-    others. One number per token is enough for that.
+    transformers derives positions and masks from the cache's length, so every layer's cache must grow with each token,
+    even if this rank skips the layer. Only the length matters, so each dummy entry is a single zero.
     """
     cache = next((value for value in slots.values() if isinstance(value, Cache)), None)
     cache = getattr(cache, "self_attention_cache", cache)

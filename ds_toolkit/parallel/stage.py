@@ -1,10 +1,11 @@
 """Run one pipeline stage of an unmodified model.
 
-Every stage runs the model's own forward pass, and skips the blocks of earlier stages. At the stage's first block, the
-tensors received from the previous stage replace the arguments that the skipped blocks would have computed. When the
-pass reaches the next stage's first block, that block's arguments are captured for sending, and the pass ends.
+Every stage runs the model's whole `forward` method, but skips the blocks of earlier stages. The stage's first block
+gets its inputs from the tensors that the previous stage has sent. The pass ends when it reaches the next stage's first
+block, and that block's inputs are sent on to the next stage.
 
-The weights and outputs of other stages are replaced by NaN, so that using one by mistake shows in the loss.
+The weights of other stages and the outputs of skipped blocks are filled with NaN. If the model uses any of them by
+mistake, the loss becomes NaN.
 """
 
 from collections.abc import Callable, Iterator
@@ -92,8 +93,10 @@ class Stage(nn.Module):
     def intercepting(self, call: BlockCall) -> Iterator[None]:
         """Within the `with` block, make the model run `call(index, block, arguments, options)` in place of each block.
 
-        The blocks are replaced by wrappers. Hooks would not work, because activation checkpointing would run a hook
-        again in the backward pass, when the hook's micro-batch is no longer the current one.
+        `arguments` and `options` are the block's positional and keyword arguments.
+
+        This replaces the blocks by wrappers instead of adding hooks. Activation checkpointing would run a hook again in
+        the backward pass, and by then the pipeline may have moved on to another micro-batch.
         """
         base = base_model(self.model)
         with ExitStack() as undo:

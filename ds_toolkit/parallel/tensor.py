@@ -27,9 +27,10 @@ def _plan(config: Any) -> dict[str, str]:
 
 
 def planned_styles(config: Any) -> dict[str, str]:
-    """Map regular expressions for module paths to their sharding style in the model's `base_model_tp_plan`.
+    """Return how the model's `base_model_tp_plan` shards each layer, as a dict from a regex to a style.
 
-    Each expression matches a sharded layer, and also the LoRA matrix that is sharded with it.
+    The style is "colwise" or "rowwise". The regex matches the layer's module path. It also matches the path of the one
+    LoRA matrix that is sharded along with the layer.
     """
     cut = {pattern: style for pattern, style in _plan(config).items() if style in _PARTITIONS}
     return {rf"{pattern}(\.base_layer|\.{_PARTITIONS[style][1]}\.\w+)?": style for pattern, style in cut.items()}

@@ -118,9 +118,9 @@ class Job:
 
     @property
     def second_model(self) -> "Job | None":
-        """A copy of this job for the teacher or the reference model, or None if the task has neither.
+        """The job for running the teacher or the reference model, or None if the task has neither model.
 
-        The copy has the same rows and devices.
+        It is a copy of this job, with the same rows and devices.
         """
         if (task := self.task.second_model) is None:
             return None
@@ -180,8 +180,8 @@ class Job:
     def needs_image_in_each_batch(self) -> bool:
         """Whether every micro-batch must run the vision tower, even a micro-batch without images.
 
-        This is so if the ranks gather the tower's weights or wait for its gradients, because a rank that skipped the
-        tower would make the other ranks hang.
+        This is true if running the tower involves a collective: an all-gather of its weights, or a reduction of its
+        gradients. A rank that skipped the tower would then make the other ranks hang.
         """
         settings, strategy = self.settings, self.strategy
         is_trained = self.train is not None and not (settings.freeze_vision_tower and settings.freeze_projector)
@@ -202,10 +202,11 @@ class Job:
         return min(whole, self.settings.memory_limit_bytes or whole)
 
     def with_training_rows(self) -> "Job":
-        """Return a job whose training rows show how much memory a step can need. For most tasks, that is this job.
+        """Return the job to use for estimating how much memory a training step can need.
 
-        A task such as GRPO generates its rows during training. For such a task, the result is a copy of the job with
-        the longest rows that could be generated.
+        For most tasks, the result is this job itself. A task such as GRPO generates its rows during training, so the
+        rows are not known yet. For such a task, the result is a copy of the job whose rows are as long as generation
+        allows.
         """
         if self.train is None or not self.task.sampling:
             return self
@@ -241,18 +242,18 @@ class Job:
     def token_budget(self, rows: Rows) -> int:
         """Return the most tokens that a training micro-batch may have. A longer row forms a micro-batch by itself.
 
-        The limit is `micro_batch_tokens`, which `planner.budget` chooses if the user has set no micro-batch size.
-        Without that setting, the limit is derived from --per_device_train_batch_size.
+        The limit is --micro_batch_tokens, as set by the user or chosen by the planner. If that setting has no value,
+        the limit is --per_device_train_batch_size, converted from rows to tokens.
         """
-        if self.settings.micro_batch_tokens:
-            return self.settings.micro_batch_tokens
-        return self._budget_of("per_device_train_batch_size", sum(self.row_sizes(rows)))
+        return self.settings.micro_batch_tokens or self._budget_of(
+            "per_device_train_batch_size", sum(self.row_sizes(rows))
+        )
 
     def row_sizes(self, rows: Rows) -> tuple[int, int]:
-        """Return the source length and the target length that one row is assumed to have.
+        """Return the source length and the target length to assume when converting a number of rows to tokens.
 
-        They convert a batch size in rows to a number of tokens. They are --max_length and --max_target_length where the
-        user gave those flags, and otherwise the longest lengths in `rows`.
+        The source length is --max_length if the user gave that flag, and otherwise the longest source in `rows`. The
+        target length follows the same rule with --max_target_length.
         """
         source, target = (
             getattr(self.settings, flag) if flag in self.settings.given else None
@@ -282,9 +283,10 @@ class Job:
         return flag in self.settings.given or not self.task.has_tokens
 
     def _budget_of(self, flag: str, length: int) -> int:
-        """Convert the batch size in rows that `flag` holds to a number of tokens, for sequences of `length` tokens.
+        """Convert a batch size from rows to tokens, assuming that each sequence has `length` tokens.
 
-        If the user did not set the flag, `length` is first capped at the usual length of a row.
+        `flag` names the batch size, such as "per_device_train_batch_size". If the user did not set that flag, `length`
+        is capped at a typical row length, so that very long rows do not make the batch huge.
         """
         if not self._counts_rows(flag):
             length = min(length, USUAL_LENGTH + min(usual_sizes(self.task)[1], USUAL_LENGTH))
@@ -344,9 +346,7 @@ class Job:
 
         The fraction is estimated from the run's first steps.
         """
-        assert self.train is not None
-        budget = self.token_budget(self.train)
-        layout, sizes = replace(self.layout(budget), packed=True, shares=True), self.train.sizes()
+        layout, sizes = replace(self.layout(self.token_budget(self.rows)), packed=True, shares=True), self.rows.sizes()
         steps = list(islice(self.step_order().endless(), SAMPLED_STEPS))
-        planned = [batch for step in steps for share in plan_step(self.train, step, layout) for batch in share]
+        planned = [batch for step in steps for share in plan_step(self.rows, step, layout) for batch in share]
         return sum(sum(batch.shared) for batch in planned) / sum(int(sizes[step].sum()) for step in steps)

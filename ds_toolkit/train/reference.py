@@ -34,7 +34,10 @@ _BATCH_FLAGS = (
 
 @dataclass
 class ReferencePass:
-    """Computes the reference model's log-probabilities for losses such as DPO's, and skips rows that have them."""
+    """Computes the reference model's log-probabilities of each row, for losses such as DPO's.
+
+    A row is skipped if its log-probabilities are already known.
+    """
 
     # Returns a context in which the reference model is loaded. The context yields that model's job.
     open_model: Callable[[], AbstractContextManager[Job]]
@@ -101,9 +104,14 @@ def _cache_path(job: Job) -> Path:
     The file's name is a hash of the reference model, the rows, and the settings that affect rounding.
     """
     source, settings = (job.second_model or job).source, job.settings
-    files = model_identity(source)
-    # The seed initialises any layers that the files lack.
-    model = (files, repr(source.quantisation), source.vocabulary, settings.seed, settings.attn_implementation)
+    model = (
+        model_identity(source),
+        repr(source.quantisation),
+        source.vocabulary,
+        # The seed initialises any layers that the model's files lack.
+        settings.seed,
+        settings.attn_implementation,
+    )
     key = Hasher.hash((model, _arithmetic(job), job.rows.fingerprint, package_checksum()))
     return cache_folder("references") / f"{key}.npz"
 
@@ -111,9 +119,11 @@ def _cache_path(job: Job) -> Path:
 def _arithmetic(job: Job) -> dict[str, Any]:
     """Return the settings and hardware facts that affect the reference model's rounding, for the cache's key.
 
-    In fp32, the strategy and the batch sizes change the log-probabilities only by about 1e-6, so they are left out. In
-    half precision or TF32 they are included, because the reference model must round like the trained model. Otherwise
-    the rewards would differ from zero before the first step.
+    In half precision or TF32, the result includes the strategy and the batch sizes. The reference model must round like
+    the trained model, or else the two would disagree even before the first step.
+
+    In fp32, the strategy and the batch sizes are left out, because they change the log-probabilities only by about
+    1e-6.
     """
     settings, device = job.settings, job.world.device
     facts = {"precision": settings.precision, "device": device.type, "versions": hardware.versions()}

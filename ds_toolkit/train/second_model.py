@@ -1,7 +1,6 @@
 """Run a teacher or a reference model: forward passes only, spread over the devices like the trained model."""
 
 import copy
-import gc
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -58,8 +57,7 @@ class SecondModel(RankModel):
                 tensor.data = tensor.data.new_empty(0)
         self.job.loaded.module, self.job.loaded.running = None, nullcontext
         del self.network, self.module, self.stage, self.kernels
-        gc.collect()
-        clear_device_cache()
+        clear_device_cache(garbage_collection=True)
 
 
 def _shard(job: Job, model: Any) -> None:

@@ -276,10 +276,10 @@ class StepTrainer(OpenTrainer):
         )
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
-        """Return the stock method's values, with the number of epochs and the last step corrected for a resumed run.
+        """Return the Trainer's initial values, with the number of epochs and `max_steps` corrected for a resumed run.
 
-        Both are counted from the current position in the data, because a resumed run may have other rows or another
-        batch size than its checkpoint had.
+        A resumed run may have other rows or another batch size than before. The remaining epochs and steps are
+        therefore counted from the current position in the data.
         """
         _, *others, max_steps = super().set_initial_training_values(args, dataloader)
         order, done, began = dataloader.sampler, self.job.steps_done, self.job.began

@@ -65,7 +65,8 @@ def verify_fast_paths(job: Job, model: nn.Module) -> None:
 def verify_lengths(job: Job, splits: Iterable[Rows]) -> None:
     """Test that the enabled optimisations, such as packing, are still exact at the sizes of these rows.
 
-    The sizes tested are the longest row that may share a batch with another row, and the largest micro-batch.
+    Two sizes are tested. One is the token count of the largest micro-batch. The other is the length of the longest row,
+    leaving out rows that are so long that they always run alone.
     """
     sizes = [
         (_longest_beside_another(job, table, rows is job.train), job.most_tokens(table, rows is job.train))

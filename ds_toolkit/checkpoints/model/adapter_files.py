@@ -3,7 +3,6 @@
 import re
 import shutil
 from collections.abc import Mapping
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +24,10 @@ _PEFT_PREFIX = "base_model.model."
 
 
 def weights_of(checkpoint: Checkpoint, model: Any) -> dict[str, Tensor]:
-    """Return the tensors to save as the adapter of a LoRA checkpoint, by name.
+    """Return the tensors to write to the adapter file of a LoRA checkpoint, by name.
 
-    They include every trained tensor, and a tied tensor appears under each of its names. If training started from an
-    earlier adapter, they also include the frozen tensors that this earlier adapter supplied.
+    These are all trained tensors. A tied tensor appears under each of its names. If training started from an earlier
+    adapter, any frozen tensors from that adapter's file are included too.
     """
     inherited = inherited_weights(model)
     if ADAPTER_WEIGHTS in checkpoint.files:
@@ -45,7 +44,7 @@ def write_adapter(folder: Path, model: Any, weights: Mapping[str, Tensor]) -> No
 
     The layers that sentence-transformers adds after the encoder are left out, because they have separate files.
     """
-    weights = {name: weights[name] for name in filterfalse(sentence.is_in_head, weights)}
+    weights = {name: tensor for name, tensor in weights.items() if not sentence.is_in_head(name)}
     model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
     complete_adapter(folder, model, weights)
     # Copy the config's permissions, because safetensors ignores the umask and makes the weights readable only by their
@@ -68,11 +67,10 @@ def files_of(folder: Path, model: Any) -> dict[str, Path]:
 
 
 def complete_adapter(folder: Path, model: Any, weights: Mapping[str, Tensor]) -> None:
-    """Rewrite a saved adapter's weights file, so that it has all of `weights` and transformers can load each of them.
+    """Rewrite a saved adapter's weights file, adding any tensors of `weights` that peft has left out.
 
-    Tensors can be missing, because peft saves only the adapter's layers and sometimes the embeddings. Adding them works
-    because peft loads any tensor of the base model that it finds in the file. DoRA's keys are also renamed, since
-    transformers would skip them otherwise.
+    peft saves only the adapter's layers and sometimes the embeddings, but it can load any tensor of the base model from
+    the file. DoRA's keys are also renamed, because transformers would skip them when it loads the adapter.
     """
     files = files_of(folder, model)
     adapter, path = next(iter(files.items()))

@@ -14,7 +14,6 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from ds_toolkit.checkpoints.model import adapter_files, read_back
-from ds_toolkit.checkpoints.model.read_back import Digest, WrongWeightsError
 from ds_toolkit.checkpoints.output_folder import ADAPTER_CONFIG, CONFIG, PROCESSOR_FILES
 from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint
 from ds_toolkit.checkpoints.tensor_files import TensorSpec, sync, write_tensor_dict, write_tensors
@@ -120,22 +119,22 @@ def write_weights(
 ) -> None:
     """Write the weights into a folder that already has the model's config, and read them back to check them.
 
-    Weights are written in `dtype`, except those that the model keeps in fp32. `read` is called once for each name in
-    `specs`. `tied` maps each alias of a tied weight to its name in `specs`. `model` may be a meta model, because it
-    only supplies the tensors' names on disk.
+    `specs` gives each weight's name, shape and dtype, and `read(name)` is called once to get its values. `tied` maps
+    the other names of a tied weight to its name in `specs`. Weights are written in `dtype`, except those that the
+    architecture keeps in fp32. No values are taken from `model`, so it may be on the meta device.
     """
     write_config_dtype(folder / CONFIG, dtype)
-    dtypes, expected = saved_dtypes(model, specs, dtype), dict[str, Digest]()
+    dtypes, expected = saved_dtypes(model, specs, dtype), dict[str, read_back.Digest]()
 
     def read_and_digest(name: str) -> Tensor:
         tensor = read(name)
-        expected[name] = Digest.of(tensor, dtypes[name])
+        expected[name] = read_back.Digest.of(tensor, dtypes[name])
         return tensor
 
     _write_head(folder, specs, read_and_digest, dtype)
     _write_body(folder, model, specs, read_and_digest, dtypes)
     if unwritten := specs.keys() - expected.keys():
-        raise WrongWeightsError(f"{min(unwritten)} is missing from the files")
+        raise read_back.WrongWeightsError(f"{min(unwritten)} is missing from the files")
     read_back.require_model(folder, model, expected | {alias: expected[name] for alias, name in tied.items()})
 
 
@@ -202,7 +201,7 @@ def unpack(checkpoint: Checkpoint, model: Any, folder: Path, dtype: torch.dtype 
     _write_head(folder, weights, weights.__getitem__, torch.float32)
     adapter_files.write_adapter(folder, model, weights)
     expected = {
-        name: Digest.of(tensor, torch.float32 if sentence.is_in_head(name) else None)
+        name: read_back.Digest.of(tensor, torch.float32 if sentence.is_in_head(name) else None)
         for name, tensor in weights.items()
     }
     read_back.require_adapter(folder, adapter_files.files_of(folder, model), model, expected)

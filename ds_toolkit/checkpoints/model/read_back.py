@@ -51,9 +51,11 @@ class Digest(NamedTuple):
 def require_model(folder: Path, model: Any, expected: Mapping[str, Digest], is_stock: bool = True) -> None:
     """Raise `WrongWeightsError` unless `from_pretrained` would load the `expected` tensors from the folder.
 
-    A tied tensor must load under each of its names. `is_stock` says that the model is an unmodified transformers class.
-    Such a model is rebuilt from the saved config, so that the config's shapes and tied weights are checked too.
-    Otherwise `model` itself is used, because a custom model may have layers that its config does not describe.
+    A tied tensor must load under each of its names.
+
+    By default, the check builds a meta model from the saved config, so that a wrong config is detected too. Pass
+    `is_stock=False` for a custom model, which may have layers that its config does not describe. The check then uses
+    `model` itself.
     """
     with _reading():
         if is_stock:
@@ -90,7 +92,11 @@ def require_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
 
 
 def adapter_weights(files: Mapping[str, Path], model: Any, names: Collection[str]) -> dict[str, Tensor]:
-    """Read the adapters' weights files, and return those of their tensors whose state-dict names are in `names`."""
+    """Read the tensors called `names` from the adapters' weights files, and return them by name.
+
+    `names` are keys of the model's state dict. A name that no file has is left out. `files` maps each adapter's name to
+    its weights file.
+    """
     found: dict[str, Tensor] = {}
     for adapter, path in files.items():
         stored = as_peft_loads(model, load_file(path), adapter)
@@ -136,7 +142,10 @@ def _read(path: Path, key: str) -> Tensor:
 
 
 def _with_tied(found: dict[str, Digest], model_tensors: Mapping[str, Tensor]) -> dict[str, Digest]:
-    """Return the digests in `found`, plus the same digest under every other name that the model ties to each tensor."""
+    """Return `found`, a dict from tensor names to checksums, with entries added for the names of tied tensors.
+
+    For example, an output head that is tied to the embeddings gets the same entry as the embeddings.
+    """
     by_tensor = {model_tensors[name]: digest for name, digest in found.items() if name in model_tensors}
     return {name: by_tensor[tensor] for name, tensor in model_tensors.items() if tensor in by_tensor} | found
 

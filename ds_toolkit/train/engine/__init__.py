@@ -1,1 +1,1 @@
-"""Hold a rank's model with its wrapper (a DeepSpeed engine or DDP), its optimizer state and its optional kernels."""
+"""Manage a rank's model, its wrapper (a DeepSpeed engine or DDP), its optimizer state and its optional kernels."""

@@ -27,7 +27,7 @@ _PROBED_TOKENS = 12
 def without_cudnn_attention() -> AbstractContextManager[Any]:
     """Return a context in which `scaled_dot_product_attention` does not use cuDNN.
 
-    PyTorch prefers cuDNN on Hopper and later GPUs. It is avoided here because it builds a plan for each new input
+    PyTorch prefers cuDNN on Hopper and later GPUs. But cuDNN is slow here, because it builds a new plan for each input
     shape, and the shapes of micro-batches rarely repeat.
     """
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
@@ -77,7 +77,10 @@ class Kernels:
             self._record("liger_kernels", self._try_liger(job, model), "Training without Liger's kernels")
 
     def _record(self, name: str, disabled_reason: str | None, notice: str) -> None:
-        """Record whether a requested kernel is on. If it is off, tell the user `notice`, followed by the reason."""
+        """Record whether the kernel `name` is on. It is on if `disabled_reason` is None.
+
+        If it is off, the user is shown `notice` (such as "Nothing is compiled"), followed by the reason.
+        """
         self.disabled_reasons[name] = disabled_reason
         if disabled_reason:
             notify(f"{notice}: {disabled_reason}.")

@@ -12,7 +12,8 @@ from ds_toolkit.train.engine.rank_model import RankModel
 def exempt_from_decay(model: RankModel, weight_decay: float) -> set[Any]:
     """Return the parameters that must get no weight decay, although the stock Trainer might decay them.
 
-    These are the parameters of norm layers and, under DeepSpeed or with images, those that no forward pass uses.
+    The parameters of norm layers are always included. If the run uses DeepSpeed or has images, parameters that no
+    forward pass uses are included too.
     """
     job = model.job
     # The Trainer recognises norms by a few parameter names, and would decay a norm that is called `norm_f`.

@@ -62,10 +62,10 @@ class RankState:
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
     def offloaded(self) -> dict[int, int]:
-        """Map the id of each tensor storage that ZeRO has offloaded to host memory to its size in bytes.
+        """Return the tensor storages that ZeRO has offloaded to host memory, as a dict from storage id to bytes.
 
-        A rank that runs on the CPU needs this to leave offloaded tensors out of its device memory, because all its
-        tensors are on the same device.
+        On a rank that runs on the CPU, offloaded tensors are on the same device as all other tensors. Such a rank uses
+        this dict to leave the offloaded tensors out when it measures its device memory.
         """
         tensors: list[Tensor] = []
         if self.strategy.offload_optimizer != "none":

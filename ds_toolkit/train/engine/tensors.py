@@ -48,9 +48,10 @@ class _Held(NamedTuple):
 
 
 def window_of(tensor: Tensor, owner: Any, dims: ParallelDims) -> Window:
-    """Return which part of the full tensor `tensor` is, since tensor or expert parallelism may have sliced it.
+    """Return the position of this rank's `tensor` within the full, unsharded tensor.
 
-    `owner` is the module that holds `tensor`. It may be a layer of DeepSpeed's AutoTP or AutoEP.
+    With tensor or expert parallelism, `tensor` may be only a slice of the full tensor. `owner` is the module that
+    `tensor` belongs to, such as a layer of DeepSpeed's AutoTP or AutoEP.
     """
     if is_expert_shard(tensor):
         # w1 and w3 are the halves of each expert's `gate_up_proj`, and w2 is its `down_proj`.
@@ -75,8 +76,8 @@ class RankTensors:
     def __init__(self, rank_model: RankModel, across_stages: bool = True) -> None:
         """List the tensors that this rank holds, with their names in a checkpoint.
 
-        A tied tensor is listed under its first name. With `across_stages`, that is its first name in the whole model.
-        Otherwise it is its first name in this rank's pipeline stage.
+        A tied tensor has several names, and is listed under the first. In a pipeline, `across_stages=True` takes the
+        first name in the whole model, and False takes the first name in this rank's stage.
         """
         self.state, self.job = rank_model.state(), rank_model.job
         model, experts = rank_model.network, rank_model.expert_shards
@@ -111,7 +112,8 @@ class RankTensors:
     def _cohort(self, tensor: Tensor) -> tuple[int, ...]:
         """Return the ranks that together hold one full copy of this tensor's master weights.
 
-        Under ZeRO, a trained tensor is sharded over a data-parallel group. For any other tensor, return only this rank.
+        For a trained tensor under ZeRO, these are the ranks of the data-parallel group that shards the tensor. In any
+        other case, the result is only this rank.
         """
         job = self.job
         if not (tensor.requires_grad and job.strategy.uses_deepspeed):
@@ -307,9 +309,10 @@ def _dtype_name(tensor: Tensor) -> str:
 
 
 def _common_scalars(checkpoint: Checkpoint) -> dict[str, float]:
-    """Return the checkpoint's optimizer scalars, such as the step count, of the parameter with the most steps.
+    """Return one set of optimizer scalars, such as the step count, to use for all parameters on a resume.
 
-    ZeRO needs one set for all parameters, because it flattens many parameters into one tensor.
+    A checkpoint stores the scalars for each parameter. ZeRO needs a single set, because it flattens many parameters
+    into one tensor. The set with the highest step count is chosen.
     """
     return dict(max(checkpoint.state["optimizer"].values(), key=lambda scalars: scalars.get("step", 0)))
 

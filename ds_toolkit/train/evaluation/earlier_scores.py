@@ -5,11 +5,7 @@ Scores are comparable only if the validation rows, the generation flags and the 
 
 from typing import Any
 
-from transformers import TrainerState, TrainingArguments
-
-from ds_toolkit.checkpoints import folders
 from ds_toolkit.config.task_flags import TASK_FLAGS, flags_of_task
-from ds_toolkit.train.evaluation.early_stopping import standing
 from ds_toolkit.train.job import Job
 from ds_toolkit.utils.notices import notify
 
@@ -23,8 +19,8 @@ _FOLLOWING_SCHEDULERS = ("reduce_lr_on_plateau", "greedy")
 def scoring_record(job: Job) -> dict[str, Any]:
     """Return what a job's evaluation scores depend on: the metric, the generation flags and the validation rows.
 
-    A checkpoint stores this dict, so that a resumed run can detect a change. The rows appear as digests. A job without
-    validation rows returns the dict that its resumed checkpoint has stored.
+    A checkpoint stores this dict, so that a resumed run can detect a change. The validation rows are represented by
+    checksums. If the job has no validation rows, the dict is copied from the checkpoint that the job resumes.
     """
     rows, settings = job.validation, job.settings
     if rows is None:
@@ -73,29 +69,9 @@ def set_aside_unlike_scores(job: Job) -> None:
 def _metric(flags: dict[str, Any]) -> str | None:
     """Return the name of the metric that picks the best model or drives the learning-rate scheduler.
 
-    It is --metric_for_best_model if that is given. Otherwise it is "loss" if the run needs such a metric, or else None.
+    This is --metric_for_best_model. If that flag is unset, a run that needs a metric gets "loss", and any other run
+    gets None.
     """
     follows_loss = flags.get("load_best_model_at_end") or flags.get("lr_scheduler_type") in _FOLLOWING_SCHEDULERS
     metric = flags.get("metric_for_best_model") or ("loss" if follows_loss else None)
     return metric and metric.removeprefix("eval_")
-
-
-def restore_best(state: TrainerState, arguments: TrainingArguments, job: Job) -> None:
-    """On a resume, set the best score, step and checkpoint in `state` from the logged evaluations.
-
-    They are computed again, because --metric_for_best_model may have changed since the checkpoint was saved.
-    """
-    assert job.resumed
-    folder, history = job.resumed.path.resolve().parent, state.log_history
-    saved_steps = job.world.on_main(lambda: folders.complete_steps_in(folder))
-    if arguments.metric_for_best_model:
-        best = standing(arguments, history)
-        if best and best.step not in saved_steps and arguments.load_best_model_at_end:
-            notify(
-                f"Step {best.step} has the best {best.metric} so far, but {folders.path_of(folder, best.step)} is not "
-                "there. The best model is chosen among the other checkpoints and those to come."
-            )
-            best = standing(arguments, [entry for entry in history if entry["step"] in saved_steps])
-        state.best_metric, state.best_global_step = (best.value, best.step) if best else (None, None)
-    if state.best_global_step and state.best_global_step in saved_steps:
-        state.best_model_checkpoint = str(folders.path_of(folder, state.best_global_step))

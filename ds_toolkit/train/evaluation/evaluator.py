@@ -66,7 +66,7 @@ class Evaluator:
 
     @property
     def synced_gpus(self) -> bool:
-        """Whether every rank must take part in every forward pass, as sharded parameters and experts require."""
+        """Whether all ranks must run each forward pass together. That is so if parameters or experts are sharded."""
         strategy = self.job.strategy
         return (strategy.shards_parameters or strategy.shards_experts) and self.job.world.size > 1
 
@@ -162,7 +162,7 @@ class Evaluator:
         """Evaluate the model on `rows`, and return the scores by name and the list of predictions.
 
         A task that generates text makes predictions only if `generate` is true. If the rows come from several datasets,
-        each dataset is also scored separately, with its label as a prefix of the scores' names.
+        each dataset also gets its own scores. For a dataset named "wiki", these have names such as "wiki_loss".
         """
         task, parts = self.job.task, rows.each_source
         sums = [

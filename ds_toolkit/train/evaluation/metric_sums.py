@@ -20,9 +20,10 @@ class MetricSums:
     """
 
     def __init__(self, items: int = 0, sums: Mapping[str, float] | None = None) -> None:
-        """Start the sums at zero, or continue from the `items` and `sums` that `totals` has returned.
+        """Start the sums at zero, or continue from sums that were saved earlier.
 
-        `items` is the number of target tokens or rows that the sums cover.
+        `sums` maps each metric's name to its sum so far. `items` is the number of target tokens or rows that those sums
+        cover. The `totals` method returns both values.
         """
         self.items = items
         self._earlier = dict(sums or {})

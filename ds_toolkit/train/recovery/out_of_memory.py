@@ -1,7 +1,7 @@
-"""Recover from an out-of-memory error, with settings that need less memory and train the same model.
+"""Recover from an out-of-memory error, by switching to settings that need less memory but give the same model.
 
-A single process without DeepSpeed retries the step with smaller micro-batches. Any other change is written to the
-output folder, and takes effect when the ranks restart.
+A single process without DeepSpeed can retry the step at once with smaller micro-batches. In all other cases, the new
+settings are written to the output folder, and the ranks restart with them.
 """
 
 import json
@@ -29,8 +29,7 @@ from ds_toolkit.ops.attention.ulysses import sequence_sizes
 from ds_toolkit.ops.tiled_mlp import mlps_of
 from ds_toolkit.train.job import Job, is_budget_open
 from ds_toolkit.train.recovery.worst_case import StepsAhead
-from ds_toolkit.train.saving.checkpointer import Checkpointer
-from ds_toolkit.train.step.runner import StepRunner
+from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils.files import write_json
 from ds_toolkit.utils.notices import notify
 from ds_toolkit.utils.out_of_memory import is_out_of_memory
@@ -74,14 +73,13 @@ class Recovery:
         self.entries: list[dict[str, Any]] = []
         # `follow` and `attach` set these as start-up proceeds.
         self._planned: Job | None = None
-        self._runner: StepRunner | None = None
-        self._checkpointer: Checkpointer | None = None
+        self._trainer: StepTrainer | None = None
         self._longest_predicted: int | None = None
 
     def recall(self, job: Job) -> Job:
-        """Return the job with the settings that earlier attempts at this run changed after running out of memory.
+        """Return the job with any settings that were changed after an earlier out-of-memory error in this run.
 
-        All ranks call this together.
+        The changes are read from the output folder. All ranks call this together.
         """
 
         def read() -> list[dict[str, Any]]:
@@ -119,31 +117,31 @@ class Recovery:
         strategy = with_split(PRESETS[values["strategy"]].with_sizes_of(job.strategy), settings)
         return replace(job, settings=settings, strategy=strategy)
 
-    def attach(self, runner: StepRunner, checkpointer: Checkpointer, longest_predicted: int | None) -> None:
-        """Let recovery shrink this runner's micro-batches, and save checkpoints with this checkpointer.
+    def attach(self, trainer: StepTrainer, longest_predicted: int | None) -> None:
+        """Give this object the run's trainer, so that it can shrink micro-batches and save checkpoints.
 
-        `longest_predicted` is the length of the longest row that the planner expects to fit.
+        `longest_predicted` is the length of the longest row that the planner expects to fit in memory.
         """
-        self._runner, self._checkpointer, self._longest_predicted = runner, checkpointer, longest_predicted
+        self._trainer, self._longest_predicted = trainer, longest_predicted
         if self.is_on:
-            runner.shrink_micro_batches = self._shrink_micro_batches
+            trainer.runner.shrink_micro_batches = lambda: self._shrink_micro_batches(trainer)
 
-    def _shrink_micro_batches(self) -> None:
+    def _shrink_micro_batches(self, trainer: StepTrainer) -> None:
         """After an out-of-memory error, give the running job smaller micro-batches.
 
-        If the job needs any other change, save a checkpoint and raise the error that restarts the run.
+        If smaller micro-batches are not the remedy, the run cannot continue in this process. In that case, save a
+        checkpoint, and raise an error so that the run can restart with other settings.
         """
-        assert self._runner and self._checkpointer
         changes = self._next_changes()
         if changes and changes.keys() <= _SIZES:
             notify(f"{self._what_happened()}. Going on with {self._describe(changes)}")
             self._record(changes, restarts=False)
-            self._runner.model.job = self._changed(self._job, changes)
+            trainer.rank_model.job = self._changed(self._job, changes)
             return
         if self._steps_done > self._job.steps_done and not _is_resumable(
             folders.path_of(self.folder, self._steps_done)
         ):
-            self._checkpointer.save(with_optimizer=True)
+            trainer.checkpointer.save(with_optimizer=True)
         raise self._restart_error(changes)
 
     @contextmanager
@@ -183,20 +181,20 @@ class Recovery:
     @property
     def _job(self) -> Job:
         assert self._planned
-        return self._runner.model.job if self._runner else self._planned
+        return self._trainer.job if self._trainer else self._planned
 
     @property
     def _phase(self) -> str:
-        return self._runner.model.phase if self._runner else "start"
+        return self._trainer.rank_model.phase if self._trainer else "start"
 
     @property
     def _steps_done(self) -> int:
-        return max(self._checkpointer.progress.state.global_step if self._checkpointer else 0, self._job.steps_done)
+        return max(self._trainer.progress.state.global_step if self._trainer else 0, self._job.steps_done)
 
     @property
     def _failed_rows(self) -> list[int]:
-        """The row indices of the step that ran out of memory. Empty if the error came outside a step's passes."""
-        return self._runner.step_rows if self._runner and self._phase in _IN_A_STEP else []
+        """The row indices of the step that ran out of memory. Empty unless a forward or backward pass failed."""
+        return self._trainer.runner.step_rows if self._trainer and self._phase in _IN_A_STEP else []
 
     def _what_happened(self) -> str:
         place = _PLACES[self._phase].format(done=self._steps_done, next=self._steps_done + 1)
@@ -226,7 +224,7 @@ class Recovery:
         smaller = speed_options_off | {name: size for name, size in smaller.items() if size}
         if self.only_lowers_budget:
             return smaller
-        if phase == "optimizer" or self._runner is None:
+        if phase == "optimizer" or self._trainer is None:
             return sharding or smaller or self._more_recomputation()
         if phase == "evaluation":
             return smaller or self._turning_on("tiled_mlp") or sharding or self._more_splitting()
@@ -234,10 +232,10 @@ class Recovery:
         return smaller or self._more_recomputation() or sharding or offloading or self._more_splitting()
 
     def _half_the_micro_batch(self) -> dict[str, int]:
-        """Return the flag and the value that halve the largest micro-batch. The value is 0 if that would not help.
+        """Return `{flag: value}`, a setting that makes the largest micro-batch half as large.
 
         The flag is --per_device_train_batch_size if the user has set the size in rows, and otherwise
-        --micro_batch_tokens.
+        --micro_batch_tokens. The value is 0 if halving would not lower the peak memory.
         """
         job = self._job.with_training_rows()
         if _TRAIN_BATCH in job.settings.given and not job.settings.micro_batch_tokens:
@@ -314,7 +312,7 @@ class Recovery:
     def _what_would_fit(self) -> str:
         job, advice = self._job, "`ds-toolkit plan` with the same flags lists what would fit, such as --lora_rank."
         rows = (job.validation or job.test or job.rows) if self._phase == "evaluation" else job.rows
-        sizes, trained = rows.sequences.row_tokens, self._runner.longest_trained_row if self._runner else 0
+        sizes, trained = rows.sequences.row_tokens, self._trainer.runner.longest_trained_row if self._trainer else 0
         indices = np.array(self._failed_rows) if self._failed_rows else np.arange(len(rows))
         longest = int(indices[sizes[indices].argmax()])
         text = f"The longest row is {rows.place_of(longest)}, with {sizes[longest]:,} tokens."
@@ -341,7 +339,7 @@ def _is_accepted(job: Job, strategy: Strategy, values: Changes) -> bool:
 def _is_leaner(other: Strategy, strategy: Strategy) -> bool:
     """Return whether the strategy `other` needs less device memory than `strategy`.
 
-    If `strategy` splits the model into pipeline stages or tensor shards, only ZeRO-3 counts as needing less.
+    If `strategy` uses pipeline or tensor parallelism, the result is true only if `other` uses ZeRO-3.
     """
     is_sharded_as_far = other.zero_stage >= (3 if strategy.is_split else strategy.zero_stage)
     return is_sharded_as_far and (other.offloads, other.zero_stage) > (strategy.offloads, strategy.zero_stage)

@@ -46,7 +46,10 @@ class StepsAhead:
 
         @cache
         def micro_batches(number: int) -> list[list[int]]:
-            """Return the token counts of step `number`'s micro-batches: one list for each replica, largest first."""
+            """Return the token count of each micro-batch of the step with index `number`.
+
+            The result has one list for each data-parallel replica, with the largest micro-batch first.
+            """
             plan = plan_step(self._rows, self._steps[number], layout)
             return [[batch.computed_tokens for batch in share] for share in plan]
 
@@ -55,8 +58,9 @@ class StepsAhead:
 
         # A step that just fits into n micro-batches per rank fills them more than a larger step that needs n + 1.
         per_round = totals / np.ceil(totals / (layout.token_budget * layout.ranks))
-        measures = (totals, longest, per_round)
-        candidates = np.concatenate([measure.argsort(kind="stable")[-_CANDIDATES:] for measure in measures])
+        candidates = np.concatenate(
+            [measure.argsort(kind="stable")[-_CANDIDATES:] for measure in (totals, longest, per_round)]
+        )
         largest = max(candidates, key=lambda number: (max(map(max, micro_batches(number))), longest[number]))
         chosen = [largest]
         # Without packing, attention's memory may grow with the square of a row's length.

@@ -40,7 +40,10 @@ class Checkpointer(CollectiveCallback):
         self.save(with_optimizer=not args.save_only_model)
 
     def save(self, with_optimizer: bool) -> Checkpoint:
-        """Return a checkpoint of the current step. If none exists yet, write it and delete the surplus older ones."""
+        """Write a checkpoint of the current step, unless one exists already, and return it.
+
+        After writing, old checkpoints beyond --save_total_limit are deleted.
+        """
         job, state = self.model.job, self.progress.state
         path = folders.path_of(self.folder, state.global_step)
         if state.best_global_step == state.global_step:
@@ -183,9 +186,9 @@ class Checkpointer(CollectiveCallback):
     def save_model(self) -> list[Path]:
         """Save the final model in the output folder, and return the paths of its files relative to that folder.
 
-        The ranks write their shards as for a checkpoint, and rank 0 joins the shards one layer at a time. The shards
-        and the joined model are each read back and checked. If either has wrong values, an error is raised, and the
-        trained weights stay in the folder as a checkpoint.
+        The ranks first write their shards as a checkpoint. Rank 0 then joins the shards into a model, one layer at a
+        time. Both the shards and the model are read back and checked. If a check fails, an error is raised, and a
+        checkpoint of the trained weights is kept in the output folder.
         """
         model, world = self.model, self.model.job.world
         # Where the weights are kept if saving fails. A resume never looks for this name, because these weights come

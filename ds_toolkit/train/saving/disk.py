@@ -37,10 +37,10 @@ class DiskPlan(NamedTuple):
 
     @property
     def needed_bytes(self) -> int:
-        """The most bytes by which the output folder will grow at any time during the run.
+        """The most additional disk space that the run needs at any moment, in bytes.
 
-        This may include one checkpoint more than the limit, because an old checkpoint is deleted only after the new one
-        is complete.
+        An old checkpoint is deleted only after the new one is complete, so the folder may briefly hold one checkpoint
+        more than --save_total_limit.
         """
         while_saving = max(1, min(self.saves, self.kept + 1 - self.existing)) if self.saves else 0
         at_the_end = (self.kept - self.existing) * self.checkpoint_bytes + self.model_bytes

@@ -51,7 +51,8 @@ class Experience:
     def log_probabilities(self, members: list[int]) -> dict[str, Tensor]:
         """Return the stored token log-probabilities of the completions whose indices are in `members`.
 
-        The result has one concatenated tensor for the "old" policy and, with a KL term, one for the "reference" model.
+        The key "old" has the values under the policy that sampled the completions. If the loss has a KL term, the key
+        "reference" has the values under the reference model. Each tensor concatenates all of these completions.
         """
         return {
             name: torch.tensor([value for member in members for value in stored[str(member)]])
@@ -158,10 +159,10 @@ class RolloutSource(StepSource):
         return experience
 
     def _notice_idle_rollouts(self, experience: Experience, total: int) -> None:
-        """Tell the user if the rewards have given no gradient for several rollouts in a row.
+        """Warn the user if the rewards have given no gradient for several rollouts in a row.
 
-        A rollout gives none if each of its advantages is zero or masked. The notice comes after `_IDLE_ROLLOUTS` such
-        rollouts, or after all `total` rollouts of a shorter run.
+        The rewards give no gradient if every advantage is zero or masked. The warning comes after `_IDLE_ROLLOUTS` such
+        rollouts. `total` is the number of rollouts in the whole run, and a shorter run is warned after that many.
         """
         has_advantage = np.any(np.multiply(experience.advantages, experience.is_learnt))
         self._idle_rollouts = 0 if has_advantage else self._idle_rollouts + 1

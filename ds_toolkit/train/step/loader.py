@@ -11,10 +11,10 @@ from ds_toolkit.batching.steps import Step, StepOrder
 
 
 class StepLoader(DataLoader[Step]):
-    """A dataloader whose items are whole optimizer steps.
+    """A dataloader in which one item holds all micro-batches of one optimizer step.
 
-    If it has no worker processes and `ahead_for` names a device, a thread builds the next step in advance and pins its
-    memory for that device.
+    If there are no worker processes, a background thread builds the next item while the current step trains.
+    `ahead_for` is the device for which that thread pins memory. Pass None to build items without the thread.
     """
 
     sampler: StepOrder

@@ -36,9 +36,9 @@ class Schedule:
             self.steps += 1
 
     def after_evaluation(self, metric: float | None) -> None:
-        """Step a scheduler such as `ReduceLROnPlateau` with an evaluation's score.
+        """Step a scheduler such as `ReduceLROnPlateau` with `metric`, the score of an evaluation.
 
-        If `metric` is None, reset the scheduler's best score instead.
+        If `metric` is None, the scheduler is not stepped, but forgets its best score so far.
         """
         self.metrics.append(metric)
         if metric is None:

@@ -39,11 +39,13 @@ class Tally:
 class Meter(TrainerCallback):
     """Measures the tokens, time and memory of training steps."""
 
+    # The step that has just run. `Progress.add` sets it before `on_step_end`.
+    step: Step
+
     def __init__(self, devices: list[torch.device], state: Callable[[], RankState], memory_limit: int | None) -> None:
         self.devices, self.state, self.memory_limit = devices, state, memory_limit
         self._gpus = [device for device in devices if device.type == "cuda"]
         self.total, self.warm, self.unlogged = Tally(), Tally(), Tally()
-        self.step: Step | None = None
         self._clock = time.perf_counter()
         self._ledger = TensorLedger() if devices[0].type == "cpu" else None
         self._watch = ExitStack()
@@ -78,8 +80,7 @@ class Meter(TrainerCallback):
             yield
             return
         self._ledger.restart_peak()
-        with self._watch:
-            self._open_ledger()
+        with self._ledger:
             yield
         self._close_ledger()
 
@@ -108,7 +109,6 @@ class Meter(TrainerCallback):
             self._open_ledger()
 
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
-        assert self.step is not None
         is_warm = self.total.steps >= WARM_UP_STEPS
         pauses = control.should_log or control.should_evaluate or control.should_save or control.should_training_stop
         if not is_warm or pauses:

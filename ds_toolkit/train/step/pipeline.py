@@ -1,6 +1,5 @@
 """Run steps on DeepSpeed's pipeline engine, with one stage of the model on each rank."""
 
-import io
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from functools import partial
@@ -38,8 +37,8 @@ class StagedModel(PipelineModule):
 
     def __init__(self, stage: Stage) -> None:
         layers = [stage if index == stage.index else nn.Identity() for index in range(len(stage.spans))]
-        # `PipelineModule` prints its layers.
-        with redirect_stdout(io.StringIO()):
+        # Discard the list of layers that `PipelineModule` prints.
+        with redirect_stdout(None):
             super().__init__(layers, num_stages=len(layers), partition_method="uniform", dynamic_shape=True)
         mark_transfers_as_waiting()
         self.config = stage.model.config
@@ -88,9 +87,9 @@ class PipelineRunner(ZeroRunner):
     def verify(self) -> None:
         """Run the start-up checks, patch the pipeline engine, and check that the engine computes the right loss.
 
-        The engine's loss on one row is compared with the loss in evaluation. In evaluation, each stage broadcasts
-        everything that its blocks return. The engine sends only the tensors that were seen to cross between stages when
-        the model was traced. The two losses therefore differ if tracing missed a tensor.
+        The engine sends only some tensors from one stage to the next, and those were chosen by tracing the model. To
+        detect a tensor that tracing missed, the loss of one row is computed twice. One computation uses the engine. The
+        other uses the evaluation code, in which each stage broadcasts its whole output. The two losses must agree.
         """
         super().verify()
         job, engine = self.model.job, self.model.engine

@@ -7,9 +7,11 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_pt_utils import nested_gather
 
+from ds_toolkit.checkpoints import folders
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.errors import NotFiniteError
-from ds_toolkit.train.evaluation.earlier_scores import restore_best, scoring_record
+from ds_toolkit.train.evaluation.earlier_scores import scoring_record
+from ds_toolkit.train.evaluation.early_stopping import standing
 from ds_toolkit.train.evaluation.metric_sums import MetricSums
 from ds_toolkit.train.step.lr_schedule import Schedule
 from ds_toolkit.train.step.meter import Meter, Tally
@@ -69,8 +71,13 @@ class Progress(TrainerCallback):
         if self.grad_norm is not None:
             logs["grad_norm"] = self.grad_norm.item()
         tally, self.meter.unlogged = self.meter.unlogged, Tally()
-        logs |= {"learning_rate": self.learning_rate, **self.source.take_log(tally.seconds)}
-        logs |= {"tokens": tally.tokens, "seconds": tally.seconds, "computed_tokens": tally.computed_tokens}
+        logs |= {
+            "learning_rate": self.learning_rate,
+            **self.source.take_log(tally.seconds),
+            "tokens": tally.tokens,
+            "seconds": tally.seconds,
+            "computed_tokens": tally.computed_tokens,
+        }
         if self.loss_scale:
             logs |= self.loss_scale.take_log()
         metrics, self._metrics = self._metrics.means(self.model.job), MetricSums()
@@ -133,7 +140,26 @@ class Progress(TrainerCallback):
         state.num_train_epochs += self.source.position.epoch
         if job.resumed:
             vars(state).update({name: job.resumed.state["progress"][name] for name in _STATE_FIELDS})
-            restore_best(state, arguments, job)
+            self._restore_best(state, arguments, job.resumed)
+
+    def _restore_best(self, state: TrainerState, arguments: TrainingArguments, resumed: Checkpoint) -> None:
+        """On a resume, set the best score, step and checkpoint in `state` from the logged evaluations.
+
+        The stored values are not reused, because --metric_for_best_model may have changed since they were saved.
+        """
+        folder, history = resumed.path.resolve().parent, state.log_history
+        saved_steps = self.model.job.world.on_main(lambda: folders.complete_steps_in(folder))
+        if arguments.metric_for_best_model:
+            best = standing(arguments, history)
+            if best and best.step not in saved_steps and arguments.load_best_model_at_end:
+                notify(
+                    f"Step {best.step} has the best {best.metric} so far, but {folders.path_of(folder, best.step)} is "
+                    "not there. The best model is chosen among the other checkpoints and those to come."
+                )
+                best = standing(arguments, [entry for entry in history if entry["step"] in saved_steps])
+            state.best_metric, state.best_global_step = (best.value, best.step) if best else (None, None)
+        if state.best_global_step and state.best_global_step in saved_steps:
+            state.best_model_checkpoint = str(folders.path_of(folder, state.best_global_step))
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Restore the loss scale, the learning-rate schedule and the sums that were not logged yet."""

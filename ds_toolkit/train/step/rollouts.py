@@ -53,10 +53,11 @@ class Rollouts:
     splitter: BatchSplitter
 
     def gathered(self) -> AbstractContextManager[None]:
-        """Return a context in which ZeRO-3 keeps all weights gathered, so that a pass needs no all-gather.
+        """Return a context in which ZeRO-3 keeps all weights gathered, so that sampling needs no all-gather.
 
-        The context does nothing if --ds3_gather_for_generation is off and the model is too large to stay gathered
-        anyway. Enter it inside `RankModel.inferring`, and call `sample` inside it.
+        With --ds3_gather_for_generation, the weights are always gathered. Without that flag, they are gathered only if
+        the model is within `stage3_max_live_parameters`. Enter this context inside `RankModel.inferring`, and then call
+        `sample`.
         """
         return whole_model(self.engine) if self._gathers else nullcontext()
 
@@ -125,10 +126,10 @@ class Rollouts:
 
     @contextmanager
     def _in_step_with_other_ranks(self) -> Iterator[None]:
-        """Make all ranks run the same number of forward passes in the `with` block, if ZeRO-3 gathers in each pass.
+        """Make all ranks run the same number of forward passes in the `with` block.
 
-        A rank that finishes sampling early runs dummy passes until all ranks have finished, because the other ranks
-        would otherwise hang in an all-gather.
+        This is needed only if ZeRO-3 all-gathers the weights in every pass. A rank that finishes sampling early then
+        runs dummy passes until all ranks have finished. Otherwise the other ranks would hang in an all-gather.
         """
         world, model = self.job.world, base_model(self.job.loaded.module)
         if self._gathers or world.size == 1:
@@ -148,11 +149,13 @@ class Rollouts:
 
 
 def share_of(lengths: list[int], size: int, rank: int, ranks: int) -> dict[int, list[int]]:
-    """Divide the sampling of `size` completions for each prompt among the ranks, and return this rank's part.
+    """Return which completions this rank must sample, when each prompt needs `size` completions.
 
-    `lengths` are the prompts' lengths. The result maps a prompt's index to the numbers of the completions to sample,
-    and lists the longest prompt first. The ranks get equal numbers of completions, to within one, and each rank gets
-    both long and short prompts. Only a few prompts have their completions divided between ranks.
+    `lengths` are the prompts' lengths. The result maps a prompt's index to a list of completion numbers. For example,
+    `{2: [0, 1]}` means the first two completions of prompt 2. The longest prompt comes first.
+
+    The ranks' numbers of completions differ by at most one, and each rank gets both long and short prompts. Most
+    prompts have all their completions on one rank.
     """
     by_length = sorted(range(len(lengths)), key=lambda group: -lengths[group])
     dealt = [(group, member) for first in range(ranks) for group in by_length[first::ranks] for member in range(size)]

@@ -107,7 +107,7 @@ class StepRunner(ABC):
                 break
 
             # The fp16 gradient overflowed, and the weights are unchanged. The step runs again, with the same dropout.
-            self._lower_loss_scale(loss, state.global_step + 1)
+            self._lower_loss_scale(scale, loss, state.global_step + 1)
             for buffer, before in buffers:
                 buffer.copy_(before)
 
@@ -172,8 +172,9 @@ class StepRunner(ABC):
     def backward_scale(self) -> float:
         """The factor by which a micro-batch's loss is multiplied for the backward pass. It is 1 except in fp16.
 
-        In fp16 it is the loss scale divided by the number of data-parallel replicas. `weighted_loss` has multiplied the
-        loss by that number, so the division makes a token's scaled gradient the same on any number of replicas.
+        In fp16, it is the loss scale divided by the number of data-parallel replicas. The loss has already been
+        multiplied by the number of replicas, so the division cancels that. Gradients are thus scaled equally on any
+        number of replicas.
         """
         return self.loss_scale.scale / self.model.job.dims.data if self.loss_scale else 1.0
 
@@ -209,17 +210,17 @@ class StepRunner(ABC):
     def _copy_buffers(self) -> list[tuple[Tensor, Tensor]]:
         """Return a (buffer, copy) pair for each of the model's buffers, to restore them after an fp16 overflow.
 
-        Restoring them keeps a batch norm from counting a repeated step twice. The list is empty unless the run is in
-        fp16 and the model is a plain `nn.Module`.
+        A step that overflows runs again, so a batch norm's running statistics would otherwise count its batches twice.
+        Copies are made only in fp16, and only for a model that is a plain `nn.Module`. In other cases the list is
+        empty.
         """
         if self.loss_scale and not self.model.job.task.has_tokens:
             return [(buffer, buffer.clone()) for buffer in self.model.engine.buffers()]
         return []
 
-    def _lower_loss_scale(self, loss: Tensor, step_number: int) -> None:
+    def _lower_loss_scale(self, scale: LossScale, loss: Tensor, step_number: int) -> None:
         """Halve the loss scale after an overflow. If a lower scale cannot help, raise an error on all ranks."""
-        assert self.loss_scale
-        job, scale = self.model.job, self.loss_scale
+        job = self.model.job
         remedy = "Lower --learning_rate, or train without --fp16"
         if job.world.maximum(not is_finite(loss)):
             cause = "its forward pass is not finite, which no loss scale changes"

@@ -42,9 +42,9 @@ class StepSource:
         self.position = Position()
 
     def loader_dataset(self) -> Any:
-        """Return the dataset for the dataloader, and move the position in the data to the job's first step.
+        """Return the dataset for the dataloader. Indexing it with a step's row indices builds the step's batches.
 
-        Indexing the dataset with a step's row indices builds that step's micro-batches.
+        This also resets `position`, the current place in the training data, to where the job starts.
         """
         self.position = self.model.job.step_order().start
         self.replan()
@@ -73,9 +73,10 @@ class StepSource:
         return rebuilt
 
     def micro_batches(self, step: Step) -> list[Batch]:
-        """Return the step's micro-batches, with any values added that the loss computes from the whole step.
+        """Return the step's micro-batches, ready for the loss function.
 
-        KTO's baseline is an example of such a value.
+        Some losses need a value that is computed from the whole step, such as KTO's baseline. Such values are added to
+        the micro-batches here.
         """
         job, indices = self.model.job, np.array(step["indices"])
 

@@ -89,10 +89,13 @@ class Stopping:
 
     @contextmanager
     def sharing_errors(self, rounds_have_collectives: bool) -> Iterator[None]:
-        """If the code in the `with` block fails on this rank, raise the error on all ranks where that is possible.
+        """If the code in the `with` block fails on this rank, try to raise the error on all ranks.
 
-        It is possible only inside a loop over `rounds`, because the other ranks then check for errors after their
-        iteration. It is impossible if `rounds_have_collectives`, because they may be stuck in a collective instead.
+        This works if the error happens inside a loop over `Stopping.rounds`, because the other ranks check for errors
+        after each iteration. Otherwise only this rank raises the error.
+
+        Pass `rounds_have_collectives=True` if the loop's body runs collectives. Then too only this rank raises, because
+        the other ranks may be stuck in a collective and never reach their check.
         """
         self.is_in_round = False
         try:
