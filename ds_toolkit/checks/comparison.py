@@ -1,14 +1,17 @@
 """Decides whether two forward passes compute the same outputs, in any precision.
 
-Outputs that agree within a tight fp32 tolerance always count as equal. In an fp32 run, that is the only test. In bf16,
-fp16 and TF32, a larger difference may be mere rounding, so a second test follows. If both passes have the same tensor
-shapes, they are made to round identically, and must then meet the fp32 tolerance. If their shapes differ, they may
-differ by the model's rounding noise. That noise is measured by repeating a pass with random changes to its rounding
-("jitter"). No check runs a backward pass.
+Outputs that agree within a tight fp32 tolerance always count as equal. In an fp32 run, that is the only test.
+
+In bf16, fp16 and TF32, a larger difference may be mere rounding, so one of two further tests follows. Passes with the
+same tensor shapes are rerun so that they round identically, and must then meet the fp32 tolerance. Passes with
+different shapes are allowed to differ by the model's rounding noise. That noise is measured by repeating a pass with
+random changes to its rounding ("jitter").
+
+No check runs a backward pass.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -36,31 +39,27 @@ _REPEATS = 4
 class Probe:
     """Wraps a forward pass that a start-up check may need several times, and caches the outputs.
 
-    `outputs` gives the result of the ordinary pass, and `jittered` gives the result with randomly changed rounding. A
-    result is a scalar, or has one vector in its last dimension for each token or row.
+    The pass must return one tensor. That tensor is either a scalar such as a loss, or has one vector for each token or
+    row, such as hidden states of shape (tokens, width).
     """
 
     def __init__(
         self, run: Callable[[], Tensor], outputs: Tensor | None = None, jittered_module: nn.Module | None = None
     ) -> None:
-        """Store `run`, the function that runs the forward pass. Give `outputs` if that function's result is known.
+        """Store `run`, a function that runs the forward pass. If the caller already has its result, that is `outputs`.
 
-        With a `jittered_module`, the random changes of rounding apply only to that module's output, and not to every
-        matrix product of the pass.
+        To measure rounding noise, the checks rerun the pass with small random errors added to every matrix product. If
+        `jittered_module` is given, the errors are added only to that module's output.
         """
         self.run, self._jittered_module = run, jittered_module
         # The cached outputs for each seed of jitter. The key None is for the pass without jitter.
         self._outputs: dict[int | None, Tensor] = {} if outputs is None else {None: outputs.detach().float()}
 
-    def outputs(self) -> Tensor:
-        if None not in self._outputs:
-            self._outputs[None] = self.run().detach().float()
-        return self._outputs[None]
-
-    def jittered(self, seed: int, uses_tf32: bool) -> Tensor:
-        """Return the outputs of a pass whose rounding is changed at random."""
+    def outputs(self, jitter: Jitter | None = None) -> Tensor:
+        """Return the outputs of the forward pass. If `jitter` is given, it changes the pass's rounding at random."""
+        seed = jitter.seed if jitter else None
         if seed not in self._outputs:
-            with self._applying(Jitter(seed, uses_tf32)):
+            with self._applying(jitter) if jitter else nullcontext():
                 self._outputs[seed] = self.run().detach().float()
         return self._outputs[seed]
 
@@ -79,11 +78,8 @@ class _Part(Probe):
         super().__init__(lambda: select(whole.run()))
         self._whole, self._select = whole, select
 
-    def outputs(self) -> Tensor:
-        return self._select(self._whole.outputs())
-
-    def jittered(self, seed: int, uses_tf32: bool) -> Tensor:
-        return self._select(self._whole.jittered(seed, uses_tf32))
+    def outputs(self, jitter: Jitter | None = None) -> Tensor:
+        return self._select(self._whole.outputs(jitter))
 
 
 def is_close(found: Tensor, expected: Tensor) -> bool:
@@ -130,9 +126,11 @@ class Comparison:
     ) -> bool:
         """Whether the outputs of the forward passes `found` and `expected` differ by no more than rounding explains.
 
-        `closeness` is the test for fp32. If that test fails in a lower precision, the difference is compared with the
-        measured rounding noise. Both are summarised by their root mean square over the tokens, or by `quantile` if
-        given.
+        The function `closeness` is tried first, and in an fp32 run it alone decides. In a lower precision, outputs that
+        fail `closeness` still agree if their difference is about as small as the model's measured rounding noise.
+
+        The difference and the noise are measured per token, and each is reduced to its root mean square. If `quantile`
+        is given, that quantile is used instead: 0.5 compares the medians.
         """
         expected_runs, found_runs = [expected.outputs()], [found.outputs()]
         if not self.settings.is_rounded_coarsely:
@@ -143,18 +141,21 @@ class Comparison:
         least, most = _PASSES_FOR_FEW if expected_runs[0].numel() < _FEW_NUMBERS else _PASSES
         uses_tf32 = bool(self.settings.forwarded.get("tf32"))
         for count in range(1, most + 1):
-            expected_runs.append(expected.jittered(count, uses_tf32))
+            expected_runs.append(expected.outputs(Jitter(count, uses_tf32)))
             self._require_no_overflow(expected_runs[-1])
             if count > least:
                 # Rounding may have sent a token to another expert. So jitter both passes, to find a pair of runs that
                 # route the token alike.
-                found_runs.append(found.jittered(-count, uses_tf32))
+                found_runs.append(found.outputs(Jitter(-count, uses_tf32)))
             if count >= least and self._on_all_ranks(noise_ratio(found_runs, expected_runs, quantile) <= NOISE_MARGIN):
                 return True
         return False
 
     def _repeats(self, probe: Probe, outputs: Tensor, routing: Routing) -> bool:
-        """Whether several reruns of `probe`, with the expert choices in `routing`, all give `outputs` bit for bit."""
+        """Whether a forward pass is deterministic: several reruns of `probe` must all give `outputs`, bit for bit.
+
+        In a mixture of experts, each rerun is forced to choose the experts that `routing` recorded.
+        """
         for _ in range(_REPEATS):
             with Routing(routing):
                 again = probe.run().float()
@@ -179,9 +180,9 @@ class Comparison:
 def noise_ratio(found_runs: list[Tensor], expected_runs: list[Tensor], quantile: float | None = None) -> float:
     """Return the difference between the found and the expected outputs, as a multiple of the rounding noise.
 
-    Each list has the outputs of an ordinary pass, followed by those of jittered passes, whose rounding was changed at
-    random. The noise is how far that jitter moves the expected outputs. For each token, the difference is the smallest
-    distance between any found run and any expected run.
+    Each list starts with the outputs of an ordinary forward pass. The later entries come from reruns whose rounding was
+    changed at random. The noise is how far the reruns in `expected_runs` are from that list's first entry. The
+    difference is measured for each token, between the two runs (one from each list) that are closest on that token.
     """
     plain, *jittered = expected_runs
     difference = torch.stack([_distances(one, other) for one in found_runs for other in expected_runs]).amin(dim=0)

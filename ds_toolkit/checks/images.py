@@ -39,10 +39,14 @@ def check_images(runner: ProbeRunner, images: ImageEncoder) -> ProbeRunner:
     def states(*rows: Row) -> Probe:
         return Probe(lambda: runner.head_states(runner.collate([*rows])))
 
-    def differs(found: Probe, place: tuple[int, slice], first_token: int = 0) -> bool:
-        """Whether `found[place]` differs from the hidden states of the image row run alone, from `first_token` on."""
+    def differs(found: Probe, index: tuple[int, slice], first_token: int = 0) -> bool:
+        """Whether the row with the image gets different hidden states in a batch than when it runs alone.
+
+        `found` gives the whole batch's states, and `index` selects the row's tokens from them. The row's tokens before
+        `first_token` are not compared.
+        """
         own = expected.part(itemgetter(slice(first_token, None)))
-        return not runner.comparison.agree(found.part(itemgetter(place)), own)
+        return not runner.comparison.agree(found.part(itemgetter(index)), own)
 
     if runner.model.paths.packs and images.type_names:
         runner = without_packing(runner, "the model gives an image's tokens positions or a mask of their own")

@@ -31,8 +31,9 @@ _PACKED_LENGTH = 64
 def check_isolation(runner: ProbeRunner, longest: int) -> ProbeRunner:
     """Test whether a row of up to `longest` tokens changes the outputs of the other rows in its batch.
 
-    If so, store the greatest harmless length as `isolation_length`, so that longer rows run alone. Refuse the run if
-    its rows cannot run alone, as with preference pairs and GRPO.
+    If so, find the greatest length that has no such effect, and store it as `isolation_length`. Each longer row then
+    gets a micro-batch to itself. Preference pairs and GRPO need several sequences in one batch, so for those tasks the
+    run is refused instead.
     """
     task, paths = runner.task, runner.model.paths
     longest = min(longest, task.encoder.max_length or longest)
@@ -68,8 +69,8 @@ def check_long_pack(runner: ProbeRunner, longest: int, tokens: int) -> ProbeRunn
     count = max(2, -(-tokens // (row["source_size"] + row["target_size"])))
     # Recognise Llama 4's query scale from the config, because it grows so slowly that the rounding noise of half
     # precision could hide it.
-    is_known = runner.task.settings.is_rounded_coarsely and _scales_by_place(runner, tokens)
-    if is_known or _depends_on_place(runner, length, count):
+    is_known = runner.task.settings.is_rounded_coarsely and _scales_by_position(runner, tokens)
+    if is_known or _depends_on_position(runner, length, count):
         return without_packing(runner, "a row's result would depend on its place in a long pack")
     return runner
 
@@ -79,11 +80,11 @@ def check_long_split(runner: ProbeRunner, longest: int) -> None:
     if runner.model.sequence_shard and longest > runner.model.paths.checked_length:
         last_position = min(longest, runner.task.encoder.max_length) - 1
         # Recognise Llama 4's query scale from the config, because only an input of the row's full length would show it.
-        if _scales_by_place(runner, longest) or splitting_fault(runner, last_position):
+        if _scales_by_position(runner, longest) or splitting_fault(runner, runner.model.sequence_shard, last_position):
             raise splitting_error(f"at {longest:,} tokens, it treats each by the length of its rank's part")
 
 
-def _scales_by_place(runner: ProbeRunner, tokens: int) -> bool:
+def _scales_by_position(runner: ProbeRunner, tokens: int) -> bool:
     """Whether the model's config makes attention scale each query by its index, in an input of `tokens` tokens."""
     config = runner.task.source.config.get_text_config()
     return bool(getattr(config, "attn_temperature_tuning", False) and tokens >= config.floor_scale)
@@ -92,8 +93,9 @@ def _scales_by_place(runner: ProbeRunner, tokens: int) -> bool:
 def _find_isolation_length(runner: ProbeRunner, longest: int) -> int | None:
     """Return the greatest length that a row may have without changing the outputs of a shorter row in its batch.
 
-    Return None if a row of length `longest` changes nothing. The shorter row in each test is an eighth as long as the
-    longer row, because changed rotary frequencies would hardly affect a very short row.
+    Return None if no length up to `longest` has such an effect. Each test batches a long row with a row of about an
+    eighth of that length. A still shorter row would hardly show the effect, which is typically a change of rotary
+    frequencies.
     """
     lengths = [longest]
     while lengths[0] > _SHORTEST:
@@ -116,8 +118,12 @@ def _is_changed_beside(runner: ProbeRunner, short: int, alone: Probe, length: in
     return not runner.comparison.agree(beside, alone, _is_median_close, _MEDIAN)
 
 
-def _depends_on_place(runner: ProbeRunner, length: int, count: int) -> bool:
-    """Whether a row of `length` tokens gets different outputs at the start or the end of a pack of `count` copies."""
+def _depends_on_position(runner: ProbeRunner, length: int, count: int) -> bool:
+    """Whether a row's outputs depend on where the row lies in a packed sequence.
+
+    The test packs `count` copies of a row of `length` tokens. The first and the last copy must both give the same
+    outputs as the row alone.
+    """
     alone = Probe(lambda: runner.states([length])[0])
     size = len(alone.outputs())
 

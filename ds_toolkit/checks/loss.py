@@ -27,7 +27,8 @@ _LOSS_TOLERANCE = 1e-5
 def check_loss(runner: ProbeRunner) -> ProbeRunner:
     """Refuse a model whose loss depends on how rows are batched.
 
-    Also turn on the chunked loss, which never stores the full logits, if it equals the model's built-in loss.
+    Also test the chunked loss, which saves memory by computing the logits for a few tokens at a time. Turn the chunked
+    loss on if it equals the model's built-in loss.
     """
     rows = runner.task.encoder.probe_rows()
     batch = runner.collate(rows)

@@ -13,7 +13,7 @@ from ds_toolkit.ops.attention.packing import (
     packing_failure_reason,
     sharing_disabled_reason,
 )
-from ds_toolkit.ops.attention.ulysses import splitting_error
+from ds_toolkit.ops.attention.ulysses import SequenceShard, splitting_error
 from ds_toolkit.tasks.parts.fast_paths import NOT_PACKED
 from ds_toolkit.utils.notices import notify
 
@@ -53,9 +53,7 @@ def _packing_probes(runner: ProbeRunner) -> tuple[Probe, Probe, Probe]:
     same length. The third runs the test row alone.
     """
     if runner.task.is_causal:
-        first, other, tokens = runner.three_rows()
-        after_first, after_other = (runner.last_in_pack([lead, tokens], [0, 0]) for lead in (first, other))
-        return after_first, after_other, runner.alone(tokens)
+        return _decoder_probes(runner, shared=0)
     encoder, row = runner.task.encoder, runner.task.encoder.probe_row(5)
 
     def after(*lead: Row) -> Probe:
@@ -65,15 +63,17 @@ def _packing_probes(runner: ProbeRunner) -> tuple[Probe, Probe, Probe]:
     return after(encoder.probe_row(6)), after(other_pair), after()
 
 
-def _prefix_probes(runner: ProbeRunner) -> tuple[Probe, Probe, Probe]:
-    """Return three forward passes that should all give the same outputs for one test row, if prefix sharing is exact.
+def _decoder_probes(runner: ProbeRunner, shared: int) -> tuple[Probe, Probe, Probe]:
+    """Return three forward passes of a decoder, which should all give the same outputs for one test row.
 
-    In the first pass, the test row shares its prefix with another row. The second changes that other row's tokens after
-    the prefix. The third runs the test row alone.
+    The first pass packs the test row after another row. The two rows share their first `shared` tokens, which are
+    computed only once. The second pass changes the other row's remaining tokens. The third runs the test row alone.
     """
     first, other, second = runner.three_rows()
-    row = first[:3] + second
-    after_first, after_other = (runner.last_in_pack([first[:3] + rest, row], [0, 3]) for rest in (first, other))
+    row = first[:shared] + second
+    after_first, after_other = (
+        runner.last_in_pack([first[:shared] + rest, row], [0, shared]) for rest in (first, other)
+    )
     return after_first, after_other, runner.alone(row)
 
 
@@ -97,25 +97,27 @@ def check_sharing(runner: ProbeRunner) -> ProbeRunner:
         reason = "--share_prefixes is off"
     # Shared prefixes need a test of their own, because a recurrent layer that restarts at position 0 keeps packed rows
     # apart, but still carries its state from one continuation of a prefix into the next.
-    elif not (reason := sharing_disabled_reason(model.module)) and _fault_among(runner, *_prefix_probes(runner)):
+    elif not (reason := sharing_disabled_reason(model.module)) and _fault_among(runner, *_decoder_probes(runner, 3)):
         reason = "a row would not get its own result after a shared prefix"
     if model.paths.packs and model.device.type == "cuda" and model.attention_fallbacks:
         fallbacks = "; ".join(sorted(model.attention_fallbacks))
         notify(f"Attention runs without the variable-length kernel: {fallbacks}.")
     if is_asked and reason:
         notify(f"No prefixes are shared: {reason}.")
-    if model.sequence_shard and (fault := sharing_disabled_reason(model.module) or splitting_fault(runner)):
+    if model.sequence_shard and (
+        fault := sharing_disabled_reason(model.module) or splitting_fault(runner, model.sequence_shard)
+    ):
         raise splitting_error(fault)
     return runner.with_reason("shared_prefixes", reason)
 
 
-def splitting_fault(runner: ProbeRunner, last_position: int = 0) -> str | None:
-    """Test sequence parallelism on a short row. Return why splitting the row changes its outputs, or else None.
+def splitting_fault(runner: ProbeRunner, shard: SequenceShard, last_position: int = 0) -> str | None:
+    """Test whether splitting a short row over the sequence-parallel ranks changes the row's outputs.
 
-    To imitate a long row, the last token's position id is raised to `last_position`, if that is higher.
+    Return the reason if the outputs change, and otherwise None. To imitate a long row, pass a large `last_position`,
+    which becomes the position id of the row's last token.
     """
-    model, shard, comparison = runner.model, runner.model.sequence_shard, runner.comparison
-    assert shard
+    model, comparison = runner.model, runner.comparison
     length = max(3 * shard.size, _SPLIT_TOKENS - _SPLIT_TOKENS % shard.size)
     inputs, pack, _ = lay_out([runner.task.encoder.probe_tokens(length, seed=4)], [0])
     inputs["position_ids"][0, -1] = max(last_position, length - 1)
@@ -129,5 +131,5 @@ def splitting_fault(runner: ProbeRunner, last_position: int = 0) -> str | None:
     if is_same and comparison.settings.is_rounded_coarsely and not last_position:
         # Also test with a shared prefix. A layer that mixes tokens leaks one continuation of the prefix into the next,
         # and that can be detected even if it is smaller than the rounding noise.
-        is_same = comparison.is_independent(*_prefix_probes(runner)[:2])
+        is_same = comparison.is_independent(*_decoder_probes(runner, shared=3)[:2])
     return None if is_same else "some layer other than attention looks at earlier tokens"

@@ -1,7 +1,6 @@
 """The start-up checks that refuse a model outright, because the toolkit could not train it correctly."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -14,6 +13,7 @@ from transformers import PreTrainedModel
 from ds_toolkit.batching.collate import padded_inputs
 from ds_toolkit.checks.comparison import FP32_TOLERANCE, Closeness, Probe
 from ds_toolkit.checks.runner import ProbeRunner
+from ds_toolkit.compat.patching import all_entered
 from ds_toolkit.compat.torch.private import tree_map_only
 from ds_toolkit.data.examples import IGNORED
 from ds_toolkit.data.rows import Row
@@ -39,11 +39,11 @@ def require_independent_rows(
     closeness: Closeness = _are_close,
     outputs: Tensor | None = None,
 ) -> None:
-    """Refuse a model whose outputs for two rows in a padded batch differ from those for each row alone.
+    """Refuse a model that gives two rows different outputs in a padded batch than when each row runs alone.
 
-    `together` runs several rows as a batch, and `alone` runs one row. Both return the rows' outputs along the first
-    dimension. If the caller has already run `together` on the encoder's `probe_rows`, it passes the result as
-    `outputs`.
+    The function `together` runs several rows as a batch, and the function `alone` runs one row. Both return a tensor
+    whose first dimension has the rows' outputs in order. The test rows are `encoder.probe_rows()`. A caller that has
+    already run `together` on them can pass the result as `outputs`, which saves a forward pass.
     """
     encoder, comparison, rows = runner.task.encoder, runner.comparison, runner.task.encoder.probe_rows()
     batched = Probe(partial(together, rows), outputs)
@@ -98,10 +98,11 @@ def require_usual_balancing_loss(runner: ProbeRunner) -> None:
     module, remedy = runner.model.module, "Set --router_aux_loss_coef to 0."
     inputs = runner.model.inputs({"inputs": padded_inputs([*runner.three_rows()[1:]], runner.task.encoder.pad_id)})
     routers, weights = Routers(module), inputs["attention_mask"].flatten()
-    with routers.recording() as recorded, ExitStack() as undo:
-        for part in module.modules():
-            if isinstance(part, PreTrainedModel):
-                undo.enter_context(part.register_forward_hook(_upcast_router_logits))
+    parts = [part for part in module.modules() if isinstance(part, PreTrainedModel)]
+    with (
+        routers.recording() as recorded,
+        all_entered(part.register_forward_hook(_upcast_router_logits) for part in parts),
+    ):
         own = getattr(module(**inputs, output_router_logits=True), "aux_loss", None)
     logits = [layer.float() for layer in recorded]
     if not (logits and isinstance(own, Tensor) and all(layer.shape[:-1].numel() == len(weights) for layer in logits)):

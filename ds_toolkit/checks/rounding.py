@@ -43,7 +43,7 @@ class Jitter(TorchFunctionMode):
 
     def __init__(self, seed: int, uses_tf32: bool) -> None:
         super().__init__()
-        self._seed, self._uses_tf32 = seed, uses_tf32
+        self.seed, self._uses_tf32 = seed, uses_tf32
         # Separate generators leave the run's random state unchanged.
         self._generators: dict[torch.device, torch.Generator] = {}
 
@@ -54,7 +54,7 @@ class Jitter(TorchFunctionMode):
     def moved(self, values: Tensor) -> Tensor:
         """Return `values` with a random change of about one last bit each, in their original dtype."""
         if values.device not in self._generators:
-            self._generators[values.device] = torch.Generator(values.device).manual_seed(self._seed)
+            self._generators[values.device] = torch.Generator(values.device).manual_seed(self.seed)
         limits = torch.finfo(values.dtype)
         is_tf32 = self._uses_tf32 and values.dtype == torch.float32
         reach = _AMPLITUDE * (_TF32_EPSILON if is_tf32 else limits.eps)
@@ -76,9 +76,9 @@ class _Choice(NamedTuple):
 class Routing(TorchFunctionMode):
     """A context that records a forward pass's `topk` choices, and the shapes of its matrix products.
 
-    Given the `Routing` of an `earlier` pass, it forces that pass's choices on the new pass, so that a mixture of
-    experts rounds identically in both. Otherwise changing one token could change the rounding of all tokens, because an
-    expert's kernel depends on how many tokens chose the expert.
+    A mixture of experts uses `topk` to send tokens to experts. An expert's kernel, and so its rounding, depends on how
+    many tokens the expert gets. Changing one token can therefore change the rounding of all tokens. To prevent that,
+    pass the `Routing` of a previous pass as `earlier`. The new pass is then forced to repeat the recorded choices.
     """
 
     def __init__(self, earlier: "Routing | None" = None) -> None:

@@ -24,8 +24,8 @@ from ds_toolkit.tasks.task import Task
 class ProbeRunner:
     """Runs a task's model on made-up rows for the start-up checks, with the optimisations in `model.paths` turned on.
 
-    For language models and reward models it uses a simple loss instead of the task's loss, because the task's loss may
-    need preference pairs, a second model or the other rows of a step.
+    A language model or a reward model is run with a simple substitute loss, such as plain cross-entropy. The task's
+    real loss is not used, because it may need preference pairs, a second model or the other rows of a step.
     """
 
     task: Task

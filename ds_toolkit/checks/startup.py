@@ -64,10 +64,10 @@ def check_lengths(runner: ProbeRunner, longest: int, tokens: int) -> FastPaths:
 
 
 def shared_with_teacher(runner: ProbeRunner, teacher: FastPaths) -> FastPaths:
-    """Return the student's optimisations, without packing or prefix sharing if the `teacher` cannot use them.
+    """Return the optimisations that both the student and the `teacher` can use, because they read the same batches.
 
-    The result also has the lower of the two models' limits on the length of a batched row. Both restrictions are needed
-    because the two models read the same batches.
+    Packing and prefix sharing are turned off if the teacher cannot use them. `isolation_length`, above which a row must
+    run in a batch alone, becomes the lower of the two models' values.
     """
     reasons = teacher.disabled_reasons
     if runner.model.paths.packs and not teacher.packs:
@@ -81,8 +81,8 @@ def shared_with_teacher(runner: ProbeRunner, teacher: FastPaths) -> FastPaths:
 def has_noise(runner: ProbeRunner) -> bool:
     """Whether a forward pass in training mode draws random numbers on this rank, as dropout does.
 
-    The answer matters only if the task needs a deterministic model, or if prefix sharing is on without the user having
-    asked for it. In all other cases the test is skipped, and the result is false.
+    The test runs in only two cases: the task needs a deterministic model, or the toolkit turned on prefix sharing
+    without --share_prefixes. In any other case the answer does not matter, and the result is false.
     """
     task = runner.task
     may_share_noise = runner.model.paths.is_on("shared_prefixes") and not task.settings.share_prefixes

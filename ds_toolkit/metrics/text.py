@@ -36,7 +36,8 @@ def text_scores(predictions: list[str], references: list[str], language: str | N
     def tokenize(text: str) -> list[str]:
         """Split a text into words, and stem the ASCII words.
 
-        Other words bypass rouge_score's tokenizer, because it drops non-ASCII letters.
+        Stemming is done by rouge_score's tokenizer. A word with non-ASCII letters is kept as it is, because that
+        tokenizer would drop those letters.
         """
         return [stem for word in _words_of(text) for stem in (english.tokenize(word) if word.isascii() else [word])]
 

@@ -36,11 +36,11 @@ def stream_seed(*key: int) -> int:
 
 
 class SeededSampling(transformers.LogitsProcessor):
-    """A logits processor that makes greedy search sample, with a separate random generator for each row.
+    """A logits processor that turns greedy search into sampling, with a separate random generator for each row.
 
-    The processor adds Gumbel noise to the scores. The argmax of the noisy scores is then each token with that token's
-    probability. This method is used instead of sampling from cumulative sums, because rounding changes its result only
-    if the two largest noisy scores are nearly equal.
+    The processor adds Gumbel noise to the scores. Taking the argmax of the noisy scores is equivalent to sampling from
+    their original softmax (the Gumbel-max trick). This method is less sensitive to rounding than sampling from
+    cumulative sums, because rounding changes the token only if the two largest noisy scores are nearly equal.
     """
 
     def __init__(self, warpers: Any, seeds: Sequence[int], device: torch.device) -> None:
@@ -210,9 +210,9 @@ class _PreallocatedLayer(DynamicLayer):
         self._move(beam_idx, self.get_seq_length())
 
     def _move(self, rows: Tensor | None, length: int) -> None:
-        """Copy the cached keys and values of `rows` (all rows if None) into newly allocated buffers.
+        """Copy this layer's cached keys and values into new buffers with room for `length` + `SPARE_POSITIONS` tokens.
 
-        The new buffers have room for `length` + `SPARE_POSITIONS` positions.
+        `rows` has the indices of the batch rows to copy. If it is None, all rows are copied.
         """
         assert self.keys is not None and self.values is not None
         buffers, filled = [], self.get_seq_length()

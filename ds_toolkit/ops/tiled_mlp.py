@@ -1,7 +1,8 @@
 """Run each block's MLP on one slice of the tokens at a time, so that its wide activations never exist for all tokens.
 
-Each slice runs under activation checkpointing. Autograd sums a weight's gradients over the slices before DDP or ZeRO
-sees the gradient. DeepSpeed's `TiledMLP` is not used, because it sums them first only under ZeRO.
+Each slice runs under activation checkpointing. A weight's gradients must be summed over the slices before the ranks
+reduce them. Here autograd does that, so the slicing works with both DDP and ZeRO. DeepSpeed's `TiledMLP` is not used,
+because it does so only under ZeRO.
 """
 
 from collections.abc import Callable

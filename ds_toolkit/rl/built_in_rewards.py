@@ -1,7 +1,7 @@
 """The built-in reward functions for GRPO, which each give a completion 1 or 0.
 
-They test whether the completion equals the row's answer, whether the last numbers of the two are equal, or whether the
-completion matches a regular expression.
+`exact_match` tests whether the completion equals the row's answer. `final_number` tests whether the last number in the
+completion equals the last number in the answer. `regex` tests whether the completion matches a regular expression.
 """
 
 import re

@@ -104,7 +104,8 @@ class RewardModel:
 def _as_text(record: dict[str, Any]) -> str:
     """Return the prompt in `record` as plain text, to which a completion can be appended.
 
-    A question gets a final line break, which separates it from the answer. A text that is to be continued gets none.
+    A prompt such as a question ends with a line break, which separates it from the answer. No line break is added if
+    the completion is meant to continue the prompt's text directly.
     """
     if record["turns"]:
         return "".join(f"{message['content']}\n" for message in record["turns"])

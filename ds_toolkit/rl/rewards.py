@@ -50,7 +50,8 @@ class RewardInput(NamedTuple):
 class Verdict:
     """The rewards of one prompt's completions, and the extra columns and metrics that the reward functions logged.
 
-    `rewards` is indexed by completion and then by function. It has NaN where a function does not apply.
+    `rewards[i][j]` is the reward that function j gave to completion i. It is NaN if the function returned None for that
+    completion.
     """
 
     rewards: list[list[float]]
@@ -236,16 +237,17 @@ def _is_number(value: Any) -> bool:
 def _deadline(seconds: float) -> Iterator[None]:
     """Limit the time of a `with` block: raise `_Overdue` in it after `seconds`, and again every second after that.
 
-    The limit works only on the main thread. It uses neither a worker thread nor SIGALRM, because libraries that check
-    mathematical answers need the main thread and SIGALRM for their timeouts. Instead, a timer thread sends another
-    signal, which interrupts a call that is waiting. That thread cannot run while a regular expression is being matched,
-    so the kernel's CPU-time timer sends a signal too.
+    The limit uses signals, so it has no effect outside the main thread. The block is not moved to a worker thread,
+    because reward functions that check mathematical answers need the main thread for their own timeouts. Those timeouts
+    use SIGALRM, so this function uses other signals.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     is_over, main_thread, due = threading.Event(), threading.get_ident(), time.monotonic() + seconds
 
+    # A timer thread sends SIGRTMIN, which interrupts a call that is waiting. That thread cannot run while a regular
+    # expression is being matched, so the kernel's CPU-time timer also sends a signal, SIGVTALRM.
     def interrupt(*_: Any) -> None:
         nonlocal due
         if not is_over.is_set() and time.monotonic() >= due:

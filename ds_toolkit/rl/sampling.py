@@ -83,8 +83,8 @@ class Sampling:
     def worst_case_rows(self, rows: Rows, count: int) -> Rows:
         """Return made-up training rows that are as large as any that sampling could produce.
 
-        They are the `count` longest prompts, each with --num_generations completions of the maximum length. A prompt's
-        completions have no prefix in common, so that prefix sharing saves nothing on them.
+        The rows use the `count` longest prompts. Each prompt gets --num_generations completions of the maximum length.
+        These completions start with different tokens, so that they cannot save memory by sharing a prefix.
         """
         longest = np.resize(np.argsort(-rows.column("source_size"), kind="stable")[:count], count).tolist()
         encoder, size = self.encoder, self.encoder.settings.value("num_generations")

@@ -73,8 +73,9 @@ def choose_task(
 def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, Source]) -> str | None:
     """Return the name of the task that the flags, the model or the data imply, or None if they imply no task.
 
-    A teacher model implies distillation, and reward functions imply GRPO. A reward model, or rows with a chosen and a
-    rejected answer, can imply the reward task or DPO.
+    A teacher model implies distillation, and reward functions imply GRPO. Rows with a chosen and a rejected answer
+    imply DPO for a causal language model, and the task "reward" for a classifier. A trained reward model that gets no
+    training data also implies "reward".
     """
     if settings.value("teacher_model_name_or_path"):
         return "distillation"
@@ -104,7 +105,8 @@ def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, S
 def _is_judged(columns: Fields) -> bool:
     """Whether a file with these columns is data for KTO: each row has one answer, labelled as desirable or not.
 
-    Labels that are true or false always count. Labels of 0 or 1 count only if the file uses KTO's column names.
+    A label of true or false is enough to recognise such a file. A label of 0 or 1 is not enough: the file must then
+    also have a column named `kto_tag` or `completion`.
     """
     if (label := verdict_column(columns)) is None or has_chosen_and_rejected(columns) or looks_labelled(columns):
         return False

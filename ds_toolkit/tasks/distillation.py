@@ -78,7 +78,8 @@ class TeacherDivergence(Objective[DistillationBatch]):
     ) -> list[DistillationBatch]:
         """Run the teacher on all micro-batches of the step before the student runs any.
 
-        A pipeline requires this order, because the teacher's stages cannot run inside the student's schedule.
+        Pipeline parallelism requires this order, because the teacher's pipeline cannot run while the student's pipeline
+        is in the middle of a step.
         """
         head, states = None, list[Tensor | None]()
         with model.second.running():

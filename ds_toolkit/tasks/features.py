@@ -4,7 +4,6 @@
 """
 
 from ds_toolkit.config import exclusions
-from ds_toolkit.config.exclusions import Feature
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.task import Task
@@ -13,7 +12,7 @@ from ds_toolkit.tasks.task import Task
 _RECURRENT = {"linear_attention", "conv", "mamba", "hybrid"}
 
 
-def features_of(task: type[Task], source: ModelSource) -> dict[Feature, str]:
+def features_of(task: type[Task], source: ModelSource) -> dict[exclusions.Feature, str]:
     """Return the features of a task and a model that may be incompatible with a flag or a strategy.
 
     The result maps each feature to the words that name it in an error message.

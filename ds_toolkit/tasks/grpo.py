@@ -84,11 +84,11 @@ class _Tempered(Supervision):
 
     temperature: float
 
-    def losses(self, logits: Tensor, part: slice) -> Tensor:
-        return super().losses(logits.float() / self.temperature, part)
+    def losses(self, logits: Tensor, chunk: slice) -> Tensor:
+        return super().losses(logits.float() / self.temperature, chunk)
 
-    def losses_and_gradient(self, logits: Tensor, part: slice) -> tuple[Tensor, Tensor]:
-        losses, gradient = super().losses_and_gradient(logits.float() / self.temperature, part)
+    def losses_and_gradient(self, logits: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
+        losses, gradient = super().losses_and_gradient(logits.float() / self.temperature, chunk)
         return losses, gradient.div_(self.temperature).to(logits.dtype)
 
 
@@ -150,8 +150,8 @@ class PromptEncoder(DecoderEncoder):
     def _require_room_in_reward_models(self, rows: Rows) -> None:
         """Refuse the data if a prompt is too long for a reward model's context length.
 
-        Several of the longest prompts are checked, not just one, because their lengths come from the trained model's
-        tokenizer, and the reward model's tokenizer may count differently.
+        The prompts' lengths are known only for the tokenizer of the model being trained. A reward model's tokenizer may
+        find a different prompt the longest, so several of the longest prompts are checked.
         """
         sampled = np.flatnonzero(rows.column("tokens_cut") == 0)
         longest = sampled[np.argsort(-rows.column("source_size")[sampled], kind="stable")[:_TRIED_PROMPTS]].tolist()
@@ -242,13 +242,12 @@ class Grpo(Task[RolloutBatch]):
         settings = _completed_settings(settings, source.position_limit)
         encoder = PromptEncoder(without_router_loss(source, cls.name), settings)
         collator, length = RolloutCollator(DecoderCollator(encoder)), encoder.completion_length
-        sampling = Sampling(encoder, encoder.rewards, length)
         return cls(
             encoder,
             collator,
             ClippedSurrogate(GrpoFlags.of(settings)),
             TextGenerator(encoder, length),
-            sampling=sampling,
+            sampling=Sampling(encoder, encoder.rewards, length),
         )
 
 

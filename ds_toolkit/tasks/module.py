@@ -41,14 +41,14 @@ class ModuleBatch(TypedDict):
 class ModuleCollator:
     """Stacks the user's examples into a batch.
 
-    Given no examples, it makes a batch of the dummy example `stand_in` with a loss weight of 0, so that an idle rank
-    can still run a forward pass.
+    A rank that has no examples must still run a forward pass. Such a rank gets a batch of the example `dummy`, with a
+    loss weight of 0.
     """
 
-    stand_in: Item
+    dummy: Item
 
     def __call__(self, rows: list[Any], form: BatchFormat | None = None) -> ModuleBatch:
-        fed = rows or [self.stand_in]
+        fed = rows or [self.dummy]
         inputs, targets = tree_map_only(Tensor, Tensor.cpu, fed[0].examples.batch([item.index for item in fed]))
         return {"inputs": inputs, "targets": targets, "rows": len(fed), "weight": 1.0 if rows else 0.0}
 
@@ -156,15 +156,13 @@ class ModuleTask(Task[ModuleBatch]):
     can_be_split = has_tokens = False
 
     @classmethod
-    def of(
-        cls, network: nn.Module, loss: ModuleLoss, stand_in: Item, metrics: CustomMetrics, settings: Settings
-    ) -> Self:
+    def of(cls, network: nn.Module, loss: ModuleLoss, dummy: Item, metrics: CustomMetrics, settings: Settings) -> Self:
         # DeepSpeed's buckets are sized from `hidden_size` h, for a transformer block of 12 h^2 parameters. So choose h
         # as if the whole module were one such block.
         config = PreTrainedConfig()
         config.hidden_size = min(4096, math.isqrt(sum(weight.numel() for weight in network.parameters()) // 12) + 1)
         encoder = Encoder(ModelSource(None, None, config, None, cls.head), settings, cls.head)
-        collator = ModuleCollator(stand_in)
+        collator = ModuleCollator(dummy)
         return cls(
             encoder, collator, loss, ModulePredictor(collator, loss, metrics, settings.per_device_eval_batch_size)
         )
@@ -179,8 +177,9 @@ def _by_row(outputs: Any, rows: int) -> list[Any]:
 def _split(value: Any, rows: int) -> list[Any]:
     """Split one output tensor of a batch along its first dimension, into a list with one array per row.
 
-    An output without a row dimension, such as an auxiliary loss, gives None for each row. In a batch of one row, such a
-    tensor is returned whole instead, because the module may have squeezed the row dimension away.
+    An output without a row dimension, such as an auxiliary loss, gives None for each row. A batch of one row is an
+    exception: the whole tensor is taken as that row's output, because the module may have squeezed the row dimension
+    away.
     """
     if not isinstance(value, Tensor):
         return [None] * rows

@@ -130,10 +130,9 @@ class Seq2SeqEncoder(Encoder):
 
     def _bare(self, text: str) -> str:
         """Strip a literal start or end token from the text if the tokenizer adds that token anyway."""
-        added = self._added_to_source
-        if self.tokenizer.bos_token_id in added:
+        if self.tokenizer.bos_token_id in self._added_to_source:
             text = text.removeprefix(self.tokenizer.bos_token)
-        return self._end_token.stripped_from(text) if self.tokenizer.eos_token_id in added else text
+        return self._end_token.stripped_from(text) if self.tokenizer.eos_token_id in self._added_to_source else text
 
     @cached_property
     def _added_to_source(self) -> list[int]:
@@ -142,8 +141,8 @@ class Seq2SeqEncoder(Encoder):
     def _source_tokens(self, pair: Pair) -> tuple[list[int], int]:
         """Tokenise a source text, and return its tokens and the number of tokens that truncation removed.
 
-        A source that is too long loses its end. A source that ends with a question loses its middle instead, so that
-        the question is kept.
+        A source that is too long normally loses its end. If the source ends with a question, its middle is removed
+        instead, so that the question is kept.
         """
         text = self.settings.source_prefix + self._bare(pair.source)
         encoding, cut = self.tokenise(self.max_length, text=text)

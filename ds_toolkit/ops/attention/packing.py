@@ -1,10 +1,11 @@
 """Concatenate rows into one sequence (a pack), and register an attention function that keeps the rows apart.
 
-A prefix that several rows share is stored in the pack only once. transformers can mask a pack by itself if the position
-ids restart with each row. But then SDPA's time and mask grow with the square of the pack's length, and rows cannot
-share a prefix. So the attention function of this module passes each row's token indices to the operator
-`packed_attention`. For a call that the operator does not support, it uses transformers' SDPA function on one row at a
-time.
+transformers can keep packed rows apart by itself, with an attention mask over the whole pack. That mask is not used,
+because SDPA's time and memory would then grow with the square of the pack's length. It would also prevent prefix
+sharing, in which the tokens that several rows start with are stored in the pack only once.
+
+Instead, this module's attention function passes each row's token indices to the custom operator `packed_attention`.
+Where that operator is not supported, the function calls transformers' SDPA on one row at a time.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,8 +32,15 @@ from ds_toolkit.compat.transformers.attention import (
     without_search_for_rows,
 )
 from ds_toolkit.ops import lookups
-from ds_toolkit.ops.attention import paired_packing
-from ds_toolkit.ops.attention.paired_packing import PairedMasks, PairedPack, PairedRows, UnpackableError
+from ds_toolkit.ops.attention.paired_packing import (
+    PairedMasks,
+    PairedPack,
+    PairedRows,
+    UnpackableError,
+    attend_by_band,
+    bound_relative_biases,
+    restarting_positions,
+)
 from ds_toolkit.ops.attention.ulysses import SequenceShard
 from ds_toolkit.ops.attention.varlen import Capability, capability_of, kernel_disabled_reason, packed_attention
 from ds_toolkit.ops.loss.head_loss import product_dtype
@@ -47,7 +55,8 @@ _PAIRWISE_BIAS = "the model's attention has a bias for each pair of tokens"
 class Pack(NamedTuple):
     """Where each row's tokens lie in a packed sequence.
 
-    A row is left out if all its tokens are a prefix that it shares with the previous row.
+    A row may share a prefix with the previous row, and then adds only its remaining tokens to the sequence. A row that
+    adds no tokens at all is not listed.
     """
 
     # For each row: the number of tokens that it adds, and its full length including any shared prefix.
@@ -102,7 +111,7 @@ def enable_packing(model: Any) -> str | None:
     AttentionInterface.register(_IMPLEMENTATION, _attend)
     AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
     switch_attention(model, "sdpa", _IMPLEMENTATION)
-    paired_packing.bound_relative_biases(model)
+    bound_relative_biases(model)
     return None
 
 
@@ -128,8 +137,9 @@ def lay_out(rows: list[list[int]], shared: list[int]) -> tuple[dict[str, Tensor]
 
     Row i omits its first `shared[i]` tokens, which it shares with the previous row.
 
-    Return three values: the model's inputs, a `Pack` that describes the rows, and an array of indices. The array gives,
-    row after row, the index in the sequence of each of the row's tokens, including the omitted tokens.
+    Return three values: the model's inputs, a `Pack` that describes the rows, and an array that says where each row's
+    tokens are in the sequence. For example, the rows [a, b, c] and [a, b, d] with `shared` [0, 2] give the sequence
+    [a, b, c, d] and the array [0, 1, 2, 0, 1, 3].
     """
     own = [row[count:] for row, count in zip(rows, shared, strict=True)]
     paths, starts = [np.arange(0)], accumulate(map(len, own), initial=0)
@@ -166,7 +176,7 @@ def rows_of(
     # A vision tower's input is not packed, so the tower gets ordinary masks.
     tower = type(getattr(model.config, "vision_config", None))
     token = _masks.set(lambda request: sdpa_mask(**request) if type(request["config"]) is tower else masks(request))
-    positions = paired_packing.restarting_positions(model, pack) if isinstance(pack, PairedPack) else nullcontext()
+    positions = restarting_positions(model, pack) if isinstance(pack, PairedPack) else nullcontext()
     try:
         with without_search_for_rows(), positions:
             yield
@@ -225,7 +235,7 @@ def _attend(
     if isinstance(attention_mask, PairedRows):
         if (bias := options.get("position_bias")) is not None and bias.shape[-2:][0] > attention_mask.longest_query:
             raise UnpackableError(_PAIRWISE_BIAS)
-        return paired_packing.attend_by_band(module, (query, key, value), attention_mask, options), None
+        return attend_by_band(module, (query, key, value), attention_mask, options), None
     if not isinstance(attention_mask, RowBounds):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     if options.get("position_bias") is not None:

@@ -1,9 +1,11 @@
 """Causal attention over packed rows, as one custom operator that takes the rows' boundaries as tensors.
 
-A row's queries are the tokens that the row adds to the pack. Its keys are its "path": the prefix that it shares with
-other rows, followed by its own tokens. The operator is opaque to `torch.compile`, so one graph serves any tree of
-shared prefixes. On a GPU it calls flash attention's variable-length kernel, and on a CPU the fused attention kernel for
-each row.
+A row may share a prefix with other rows, and the packed sequence stores that prefix only once. A row's queries are its
+tokens after the prefix. A row's keys are all its tokens, including the prefix. The indices of those keys are called the
+row's "path".
+
+`torch.compile` does not look inside the operator, so one compiled graph works for any arrangement of rows. On a GPU,
+the operator calls flash attention's variable-length kernel. On a CPU, it calls the fused attention kernel for each row.
 """
 
 from bisect import bisect_right
@@ -62,12 +64,15 @@ def packed_attention(
     window: int,
     scale: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """Return the attention output, and the softmax's log-sum-exp as (head, token).
+    """Compute causal attention separately for each row of a packed sequence.
 
-    Query, key and value are (token, head, width), and keys and values may have fewer heads. `paths` concatenates the
-    key indices of all rows. `bounds` is an int32 CPU tensor of cumulative lengths: `bounds[0]` for the queries, and
-    `bounds[1]` for `paths`. `device_bounds` is a copy of it on the query's device. A token attends to the last `window`
-    tokens of its path, including itself, or to all of them if `window` is 0.
+    `query`, `key` and `value` are (token, head, width), and `key` and `value` may have fewer heads. `paths` has the
+    indices of the first row's keys, then those of the second row's keys, and so on. `bounds` is an int32 CPU tensor of
+    offsets: `bounds[0]` says where each row starts and ends in `query`, and `bounds[1]` does the same for `paths`.
+    `device_bounds` is a copy of `bounds` on the query's device. `window` is the length of a sliding window, which
+    counts the query token itself, or 0 for no window.
+
+    Return the attention output, and the softmax's log-sum-exp as (head, token).
     """
     return attend(query, key, value, Tree(bounds, device_bounds, paths, window, scale))
 

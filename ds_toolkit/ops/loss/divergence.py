@@ -56,17 +56,14 @@ class Divergence(Supervision):
         return self._weighted(self._compare(logits, chunk)[0], chunk)
 
     def losses_and_gradient(self, logits: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
-        """Return the loss at each position of a chunk, and its gradient with respect to the student's logits.
-
-        Let s be the student's distribution, and t the teacher's. At beta 0 the loss is KL(t || s), whose gradient is s
-        - t. Otherwise the gradient is proportional to s * (log(s / q) - KL(s || q)), where q is t at beta 1, and else
-        the mixture of s and t. The mixture can be treated as a constant, because the terms from its dependence on s
-        cancel.
-        """
+        """Return the loss at each position of a chunk, and its gradient with respect to the student's logits."""
         losses, student, other = self._compare(logits, chunk)
         if self.beta == 0:
+            # With the student's distribution s and the teacher's t, the gradient of KL(t || s) is s - t.
             gradient = student.exp_().sub_(other.exp_())
         else:
+            # The gradient is proportional to s * (log(s / q) - KL(s || q)). At beta 1, q is t. Below 1, q is the
+            # mixture of s and t. The mixture counts as a constant, because the terms from its dependence on s cancel.
             gradient = other.neg_().add_(student).mul_(student.exp_())
             gradient.sub_(student.mul_(gradient.sum(dim=1, keepdim=True))).mul_(1 - self.beta if self.beta < 1 else 1)
         gradient = self._weighted_gradient(gradient.div_(self.temperature), chunk).to(logits.dtype)
@@ -76,8 +73,9 @@ class Divergence(Supervision):
     def _compare(self, logits: Tensor, chunk: slice) -> tuple[Tensor, Tensor, Tensor]:
         """Compare the student with the teacher on one chunk of positions, and return three tensors.
 
-        The first is the loss at each position, and the second is the student's log-probabilities. The third is the
-        teacher's log-probabilities if `beta` is 0 or 1, and otherwise the log-probabilities of the two models' mixture.
+        The first is the loss at each position. The second is the student's log-probabilities. The third is the
+        teacher's log-probabilities. If `beta` is strictly between 0 and 1, the third is instead the log-probabilities
+        of the mixture of student and teacher.
         """
         assert self.head is not None and self.states is not None
         self._scored_targets(logits, chunk)

@@ -69,54 +69,54 @@ class Supervision:
         """Return the summed loss, given the logits of all supervised positions."""
         return self.losses(logits, slice(None)).sum()
 
-    def _weighted(self, values: Tensor, part: slice) -> Tensor:
-        """Multiply the value at each position of the chunk `part` by that position's weight in `counts`."""
-        return values if self.counts is None else values * self.counts[part].to(values.device)
+    def _weighted(self, values: Tensor, chunk: slice) -> Tensor:
+        """Multiply the value at each position of `chunk` by that position's weight in `counts`."""
+        return values if self.counts is None else values * self.counts[chunk].to(values.device)
 
-    def _gradient_weights(self, part: slice) -> Tensor | None:
-        """Return the factor that multiplies the gradient at each position of the chunk `part`.
+    def _gradient_weights(self, chunk: slice) -> Tensor | None:
+        """Return the factor that multiplies the gradient at each position of `chunk`.
 
         The factor is the position's weight in `counts`, times `gradient_scale`. Return None if neither is set.
         """
-        counts = None if self.counts is None else self.counts[part]
+        counts = None if self.counts is None else self.counts[chunk]
         if self.gradient_scale is None:
             return counts
-        return self.gradient_scale.expand(len(self.targets[part])) if counts is None else counts * self.gradient_scale
+        return self.gradient_scale.expand(len(self.targets[chunk])) if counts is None else counts * self.gradient_scale
 
-    def _weighted_gradient(self, gradient: Tensor, part: slice) -> Tensor:
-        weights = self._gradient_weights(part)
+    def _weighted_gradient(self, gradient: Tensor, chunk: slice) -> Tensor:
+        weights = self._gradient_weights(chunk)
         return gradient if weights is None else gradient.mul_(weights[:, None].to(gradient.device))
 
-    def _scored_targets(self, logits: Tensor, part: slice) -> Tensor:
-        """Return the target tokens of the chunk `part`, and append the chunk's number of correct predictions to `hits`.
+    def _scored_targets(self, logits: Tensor, chunk: slice) -> Tensor:
+        """Return the target tokens of `chunk`, and append the chunk's number of correct predictions to `hits`.
 
         The predictions are counted here because the chunk's logits are freed afterwards.
         """
-        targets = self.targets[part].to(logits.device)
+        targets = self.targets[chunk].to(logits.device)
         if self.hits is not None:
-            self.hits.append(self._weighted(logits.argmax(dim=1) == targets, part).sum())
+            self.hits.append(self._weighted(logits.argmax(dim=1) == targets, chunk).sum())
         return targets
 
-    def _fused_losses(self, logits: Tensor, part: slice, gradient: Tensor | None = None) -> Tensor:
-        targets, weights = self.targets[part].to(logits.device), self._gradient_weights(part)
+    def _fused_losses(self, logits: Tensor, chunk: slice, gradient: Tensor | None = None) -> Tensor:
+        targets, weights = self.targets[chunk].to(logits.device), self._gradient_weights(chunk)
         losses, likeliest = fused_loss.cross_entropy(logits, targets, weights, self.smoothing, gradient)
         if self.gradient_scale is not None:
             # The kernel applies the same weight to the loss and its gradient, so take the gradient scale out of the
             # loss.
             losses /= self.gradient_scale.to(losses.device)
         if self.hits is not None:
-            self.hits.append(self._weighted(likeliest == targets, part).sum())
+            self.hits.append(self._weighted(likeliest == targets, chunk).sum())
         return losses
 
-    def losses(self, logits: Tensor, part: slice) -> Tensor:
+    def losses(self, logits: Tensor, chunk: slice) -> Tensor:
         """Return the loss at each position of a chunk."""
         if not (logits.requires_grad or fused_loss.fusion_disabled_reason(logits.device)):
-            return self._fused_losses(logits, part)
-        targets = self._scored_targets(logits, part)
+            return self._fused_losses(logits, chunk)
+        targets = self._scored_targets(logits, chunk)
         losses = cross_entropy(logits.float(), targets, reduction="none", label_smoothing=self.smoothing)
-        return self._weighted(losses, part)
+        return self._weighted(losses, chunk)
 
-    def losses_and_gradient(self, logits: Tensor, part: slice) -> tuple[Tensor, Tensor]:
+    def losses_and_gradient(self, logits: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
         """Return the loss at each position of a chunk, and its gradient with respect to the chunk's logits.
 
         The gradient is the softmax minus the target distribution. It is computed directly, because autograd would
@@ -124,8 +124,8 @@ class Supervision:
         """
         if not fused_loss.fusion_disabled_reason(logits.device):
             gradient = logits.new_empty(logits.shape)
-            return self._fused_losses(logits, part, gradient), gradient
-        targets = self._scored_targets(logits, part)[:, None]
+            return self._fused_losses(logits, chunk, gradient), gradient
+        targets = self._scored_targets(logits, chunk)[:, None]
         logs = logits.log_softmax(dim=1, dtype=torch.float32)
         losses = (self.smoothing - 1) * logs.gather(1, targets)[:, 0]
         if self.smoothing:
@@ -133,7 +133,7 @@ class Supervision:
         gradient = logs.exp_().scatter_add_(1, targets, logs.new_full(targets.shape, self.smoothing - 1))
         if self.smoothing:
             gradient -= self.smoothing / logits.shape[1]
-        return self._weighted(losses, part), self._weighted_gradient(gradient, part).to(logits.dtype)
+        return self._weighted(losses, chunk), self._weighted_gradient(gradient, chunk).to(logits.dtype)
 
 
 def through_logits(
@@ -228,7 +228,7 @@ def product_dtype(operand: Tensor) -> torch.dtype:
 
 
 def _through_transform(
-    logits: Tensor, logit_transform: list[LogitOperation], supervision: Supervision, part: slice
+    logits: Tensor, logit_transform: list[LogitOperation], supervision: Supervision, chunk: slice
 ) -> tuple[Tensor, Tensor]:
     """Apply `logit_transform`, such as a soft cap, to the output head's result for one chunk, and compute the loss.
 
@@ -236,7 +236,7 @@ def _through_transform(
     """
     with torch.enable_grad():
         final = replay(logit_transform, logits.requires_grad_())
-    losses, gradient = supervision.losses_and_gradient(final.detach(), part)
+    losses, gradient = supervision.losses_and_gradient(final.detach(), chunk)
     return losses, gradient if final is logits else torch.autograd.grad(final, logits, gradient)[0]
 
 
@@ -274,19 +274,19 @@ def by_chunks(
     states, weight, bias = states.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
 
     losses = states.new_empty(len(states), dtype=torch.float32)
-    chunk = chunk_length(len(weight), on_gpu=not states.is_cpu)
-    for start in range(0, len(states), chunk):
-        part = slice(start, start + chunk)
+    length = chunk_length(len(weight), on_gpu=not states.is_cpu)
+    for start in range(0, len(states), length):
+        chunk = slice(start, start + length)
         if not any(needed):
-            losses[part] = supervision.losses(replay(logit_transform, linear(states[part], weight, bias)), part)
+            losses[chunk] = supervision.losses(replay(logit_transform, linear(states[chunk], weight, bias)), chunk)
             continue
-        losses[part], logits_grad = _through_transform(
-            linear(states[part], weight, bias), logit_transform, supervision, part
+        losses[chunk], logits_grad = _through_transform(
+            linear(states[chunk], weight, bias), logit_transform, supervision, chunk
         )
         if states_grad is not None:
-            add_states_gradient(states_grad[part], logits_grad, weight)
+            add_states_gradient(states_grad[chunk], logits_grad, weight)
         if weight_grad is not None:
-            add_weight_gradient(weight_grad, logits_grad, states[part])
+            add_weight_gradient(weight_grad, logits_grad, states[chunk])
         if bias_grad is not None:
             bias_grad += logits_grad.sum(dim=0, dtype=torch.float32)
         del logits_grad
@@ -330,9 +330,12 @@ class _HeadLoss(torch.autograd.Function):
 class _LogProbabilities(torch.autograd.Function):
     """An autograd function that computes each target token's log-probability from the output head's input.
 
-    The incoming gradient differs for each token, and is known only in the backward pass. If the head is trained, the
-    backward pass therefore recomputes each chunk's logits. If the head is frozen, the forward pass computes the
-    gradient of each position's hidden state, and the backward pass only scales those gradients.
+    Each token gets a different incoming gradient, which is known only in the backward pass. The gradient of the head's
+    weight cannot be computed before then. So for a trained head, the backward pass recomputes the logits, a chunk at a
+    time.
+
+    A frozen head needs no recomputation. The forward pass computes the gradient of each token's hidden state, and the
+    backward pass multiplies it by the token's incoming gradient.
     """
 
     @staticmethod

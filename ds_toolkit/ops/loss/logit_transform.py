@@ -4,6 +4,7 @@ The operations are recorded from a real forward pass, so that they can be replay
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from accelerate.utils import send_to_device
@@ -53,13 +54,12 @@ def record_logit_transform(model: nn.Module, head: nn.Module, inputs: dict[str, 
     return recorder.steps if recorder.is_faithful else None
 
 
+@dataclass(eq=False)
 class _Recorder(TorchFunctionMode):
-    def __init__(self, buffers: dict[int, Tensor]) -> None:
-        super().__init__()
-        self.buffers = buffers
-        self.steps: list[LogitOperation] = []
-        self.logits: Tensor | None = None
-        self.is_faithful = True
+    buffers: dict[int, Tensor]
+    steps: list[LogitOperation] = field(default_factory=list)
+    logits: Tensor | None = None
+    is_faithful: bool = True
 
     def start(self, output: Tensor) -> None:
         self.is_faithful &= self.logits is None

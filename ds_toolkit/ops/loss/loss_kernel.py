@@ -1,7 +1,7 @@
 """A Triton kernel for cross-entropy and its gradient. Importing this module needs Triton.
 
-The kernel is faster than PyTorch's operators because it reads and writes only 6 bytes per logit. The operators move
-about 30 bytes per logit, and take as long as the output head's matrix products.
+The kernel is faster than PyTorch's operators because it reads and writes only 6 bytes per logit. PyTorch's operators
+move about 30 bytes per logit, which makes the loss as slow as the output head's matrix products.
 """
 
 import triton

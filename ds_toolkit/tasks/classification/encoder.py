@@ -87,8 +87,9 @@ class ClassificationEncoder(LabelledEncoder):
         )
 
     def _choose_labels(self, rows: Source, stored: LabelSpace | None, is_regressor: bool) -> tuple[LabelSpace, bool]:
-        """Choose the labels to train on, from the training rows and the `stored` labels of the model's current head.
+        """Choose the classes (or the regression target) that the classifier will learn from the training `rows`.
 
+        `stored` describes the labels of the model's current head, and is None if the model has no classification head.
         Return the chosen labels, and whether the current head must be replaced by a new head.
         """
         resumed = self._resumed_space()
@@ -123,9 +124,10 @@ class ClassificationEncoder(LabelledEncoder):
         return stored_head.space_of(config, self.flags.label_separator)
 
     def _fitting(self, head: LabelSpace, found: LabelSpace, is_regressor: bool) -> LabelSpace | None:
-        """Return the labels to train with if the model's existing head is kept, or None if the head must be replaced.
+        """Decide whether an existing classification head can learn the labels in the training rows.
 
-        `head` describes the labels of the existing head, and `found` describes the labels in the training rows.
+        `head` describes the labels of that head, and `found` describes the labels in the rows. If the head can be kept,
+        return the labels to train it with. Otherwise return None.
         """
         if head.problem != REGRESSION and (kept := stored_head.continued(head, found)):
             return kept

@@ -49,10 +49,10 @@ def is_regressor(config: Mapping[str, Any]) -> bool:
 
 
 def continued(stored: LabelSpace, found: LabelSpace) -> LabelSpace | None:
-    """Return the labels to train with if a saved classification head is kept for new training rows.
+    """Decide whether a saved classification head can go on training on new rows, with each logit keeping its meaning.
 
-    `stored` describes the head's classes, and `found` describes the labels in the rows. Return None if keeping the head
-    would change the meaning of one of its logits.
+    `stored` describes the head's classes, and `found` describes the labels in the rows. If the head can be kept, return
+    the labels to train it with. Otherwise return None.
     """
     indices = [stored.find(name) for name in found.names]
     knows_all = stored.problem == found.problem and None not in indices
@@ -66,10 +66,10 @@ def continued(stored: LabelSpace, found: LabelSpace) -> LabelSpace | None:
 
 
 def on_one_logit(found: LabelSpace, is_regression: bool) -> LabelSpace | None:
-    """Return the labels with which a head of a single logit can learn the `found` labels: two classes, or a number.
+    """Express the `found` labels in a form that a head with a single logit can learn: two classes, or a number.
 
-    Return None if one logit cannot represent the `found` labels. With `is_regression`, the labels 0 and 1 are treated
-    as numbers and not as two classes.
+    Return None if that is impossible, as with three named classes. The labels 0 and 1 fit both forms. They become
+    numbers if `is_regression` is true, and two classes otherwise.
     """
     if found.problem == REGRESSION:
         return ZERO_OR_ONE if found.is_zero_or_one and not is_regression else found

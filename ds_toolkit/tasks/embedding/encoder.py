@@ -78,7 +78,9 @@ class EmbeddingEncoder(LabelledEncoder):
         if training is not None:
             self._choose_loss(training, recipe.classes)
             self.store_inputs()
-        self._may_change_loss = self.loss == "in_batch" and _counted_copies_as_negatives(source.resumed)
+        self._may_change_loss = (
+            self.loss == "in_batch" and source.resumed is not None and _counted_copies_as_negatives(source.resumed)
+        )
         if "similarity_scale" in settings.given and self.loss != "in_batch":
             raise UserError("--similarity_scale is for in-batch negatives. Drop it, or add --embedding_loss in_batch.")
         if source.tokenizer is not None and source.tokenizer.pad_token is None:
@@ -132,9 +134,10 @@ class EmbeddingEncoder(LabelledEncoder):
             self.space = replace(self.space, bounds=(0, 1) if is_cosine else (min(math.floor(low), 1), math.ceil(high)))
 
     def _require_matches(self, rows: Source, target: str) -> None:
-        """Refuse the in-batch negatives loss if the column `target` labels some pairs as not matching.
+        """Refuse the in-batch negatives loss if the label column, named by `target`, marks some pairs as not matching.
 
-        That loss treats every pair as a match. A resumed run gets only a notice.
+        The loss would wrongly train on those pairs as matches, because it ignores labels. A run that resumes a
+        checkpoint is not refused, and only shows a notice.
         """
         sides = as_negative_and_positive(self.survey_column(rows, target, SINGLE, ()).names)
         if sides and not self.source.resumed:
@@ -223,7 +226,8 @@ class EmbeddingEncoder(LabelledEncoder):
     def _confirm_change_of_loss(self, rows: Rows) -> None:
         """Require --allow_changes if resuming a checkpoint of an older toolkit release would change the loss.
 
-        Those releases treated a copy of a row's positive as a negative. So the loss changes only if rows share a text.
+        If two rows had the same positive text, older releases used each row's copy as a negative for the other row. The
+        current loss does not. The two losses are equal if no rows share a text, and then the flag is not needed.
         """
         repeats_rows = any(part.passes > 1 for part in rows.each_source)
         if not (repeats_rows or Ranking([*all_row_texts(rows)]).has_copies()):
@@ -274,11 +278,10 @@ def all_row_texts(rows: Rows) -> Iterator[RowTexts]:
         yield from map(row_texts, rows.take(range(len(rows))[start : start + _ROWS_AT_A_TIME]))
 
 
-def _counted_copies_as_negatives(checkpoint: str | None) -> bool:
-    """Whether the checkpoint comes from a toolkit release that treated copies of a row's positive as negatives.
+def _counted_copies_as_negatives(checkpoint: str) -> bool:
+    """Whether the checkpoint was written by an older toolkit release, whose in-batch negatives loss was different.
 
-    Those releases are recognised by the checkpoint's tokenizer_config.json, which lacks the entry `stored_inputs.KEY`.
+    If two rows had the same positive text, those releases used each row's copy as a negative for the other row. Their
+    checkpoints are recognised by tokenizer_config.json, which lacks the entry `stored_inputs.KEY`.
     """
-    if checkpoint is None:
-        return False
     return stored_inputs.KEY not in (read_model_json(checkpoint, "tokenizer_config.json") or {})

@@ -41,8 +41,11 @@ class RowTexts:
 class Ranking:
     """Computes the in-batch negatives loss for a set of rows, whose texts serve as each other's negatives.
 
-    A row's first text is its anchor. All other texts of all rows are the candidates, among which each anchor must pick
-    out its positives. The methods take the embeddings of all texts as (texts, width), in the order of the rows.
+    A row's first text is its anchor (the query). The remaining texts of all rows form one pool of candidates. Each
+    anchor must pick out its positives from that pool.
+
+    The methods take `embeddings` of shape (texts, width), which has the first row's texts, then the second row's, and
+    so on.
     """
 
     def __init__(self, rows: Sequence[RowTexts]) -> None:
@@ -63,17 +66,17 @@ class Ranking:
         return [place for checksum in self.matches[row.checksums[0]] for place in self.places.get(checksum, ())]
 
     def has_copies(self) -> bool:
-        """Whether any row's anchor matches more candidate texts than the positives that the row itself lists.
+        """Whether a text that matches some row's anchor (its query) also occurs elsewhere among the candidate texts.
 
-        That happens when rows share a text, as when two rows have the same positive.
+        For example, the result is true if two rows have the same positive text.
         """
         return any(len(self._matching_places(row)) > row.positives for row in self.rows)
 
     def loss(self, embeddings: Tensor, rows: slice, scale: float) -> Tensor:
         """Return the in-batch negatives loss, summed over the slice `rows`.
 
-        Each positive of a row gets a cross-entropy against all negatives, and the row's loss is the mean of these
-        terms.
+        For each positive text of a row, the cross-entropy of picking that text from among all negatives is computed. A
+        row's loss is the mean of these cross-entropies. The logits are cosine similarities times `scale`.
         """
         numbers = range(len(self.rows))[rows]
         terms = [(number, positive) for number in numbers for positive in range(self.rows[number].positives)]
@@ -118,7 +121,8 @@ class CachedStep:
     def __init__(self, batches: list[list[RowTexts]], world: World, scale: float) -> None:
         """Gather the checksums of the step's texts from all ranks. All ranks must call this together.
 
-        `batches` has the rows of each of this rank's micro-batches, without dummy rows.
+        `batches` has one list for each of this rank's micro-batches. A list holds the text checksums of each real row
+        in that micro-batch.
         """
         self.world, self.scale = world, scale
         shares = world.gather([*chain.from_iterable(batches)])

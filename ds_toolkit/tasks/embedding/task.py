@@ -62,9 +62,9 @@ class EmbeddingBatch(TypedDict):
 
 @dataclass(frozen=True)
 class EmbeddingCollator:
-    """Builds an embedding model's micro-batch, in which the rows' first texts are padded apart from their other texts.
+    """Builds an embedding model's micro-batch as two padded groups: each row's first text, and all the other texts.
 
-    That saves padding, because a first text is usually a query, which is far shorter than its passages.
+    Two groups need less padding than one, because a first text is usually a query, which is far shorter than a passage.
     """
 
     encoder: EmbeddingEncoder
@@ -154,7 +154,8 @@ class EmbeddingLoss(Objective[EmbeddingBatch]):
 class EmbeddingPredictor(Predictor):
     """Predicts the embeddings of each row's texts, and computes evaluation metrics from them.
 
-    Class labels give an accuracy, and similarity scores give correlations. Rows with neither are scored on ranking.
+    Rows with class labels are scored by accuracy, and rows with similarity scores by correlation. Data without labels
+    or scores is scored by how well each query ranks its matching texts above other texts.
     """
 
     objective: EmbeddingLoss

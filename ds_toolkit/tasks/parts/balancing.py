@@ -11,7 +11,7 @@ without gradients.
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NotRequired
 
@@ -23,6 +23,7 @@ from transformers import PreTrainedModel
 from ds_toolkit.batching.batches import BatchFormat, TokenBatch, first_targets, with_terms
 from ds_toolkit.batching.collate import DecoderCollator
 from ds_toolkit.compat.deepspeed.autoep import is_autoep_layer
+from ds_toolkit.compat.patching import all_entered
 from ds_toolkit.compat.transformers.private import model_classes, recordable_outputs
 from ds_toolkit.data.rows import Row
 from ds_toolkit.models.experts import experts_per_token
@@ -33,17 +34,17 @@ from ds_toolkit.tasks.parts.objective import Loss, Objective, StepContext
 from ds_toolkit.utils.notices import notify
 
 
-def without_router_loss(source: ModelSource, task_without_it: str | None = None) -> ModelSource:
+def without_router_loss(source: ModelSource, task_name: str | None = None) -> ModelSource:
     """Turn off a mixture of experts' built-in balancing loss in its config, and return the updated `source`.
 
-    The built-in loss is computed per micro-batch, so it would make the result depend on how rows are batched. A task
-    that has no replacement for that loss passes its name as `task_without_it`, and the user is then notified.
+    The built-in loss is computed per micro-batch, so it would make the result depend on how rows are batched. If
+    `task_name` is given, tell the user that the task of this name trains without any balancing loss.
     """
     config = source.config.get_text_config()
     if not getattr(config, "output_router_logits", False):
         return source
-    if task_without_it:
-        notify(f"The config's balancing loss is for supervised training, and is off in {task_without_it}.")
+    if task_name:
+        notify(f"The config's balancing loss is for supervised training, and is off in {task_name}.")
     config.output_router_logits = False
     return replace(source, outputs_router_logits=True)
 
@@ -82,9 +83,7 @@ class Routers:
         def note(module: nn.Module, _inputs: Any, output: Any) -> None:
             logits.append(output if isinstance(output, Tensor) else output[self.places[module]])
 
-        with ExitStack() as undo:
-            for module in self.places:
-                undo.enter_context(module.register_forward_hook(note))
+        with all_entered(module.register_forward_hook(note) for module in self.places):
             yield logits
 
     def choices(self, logits: list[Tensor], weights: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ class TextGenerator(BasePredictor):
     """Generates an answer to each row's prompt, and scores the generated answer against the row's reference answer."""
 
     def __init__(self, encoder: Encoder, answer_length: int | None = None) -> None:
-        """Choose the length limits of prompts and answers. A given `answer_length` is used as `max_new_tokens`."""
+        """Choose the length limits of prompts and answers. `answer_length`, if given, overrides `max_new_tokens`."""
         self.encoder, self.settings, self._answer_length = encoder, encoder.settings, answer_length
         self.is_decoder = not encoder.source.config.is_encoder_decoder
         # The position limit for a prompt and its answer together. An encoder-decoder has none, because it has separate
@@ -59,7 +59,8 @@ class TextGenerator(BasePredictor):
     def _set_lengths(self, new_tokens: int) -> None:
         """Divide the model's context length between the prompt and an answer of up to `new_tokens` tokens.
 
-        A prompt of up to `longest_whole_prompt` tokens is not truncated. A longer prompt is cut to `max_prompt_length`.
+        This sets three limits. `max_new_tokens` limits the answer. `longest_whole_prompt` is the length above which a
+        prompt is truncated. `max_prompt_length` is the length that a truncated prompt is left with.
         """
         is_given, max_length = bool(self.settings.generation_max_length), self.encoder.max_length
         self.max_new_tokens = new_tokens if is_given else min(new_tokens, self._positions // 2)
@@ -74,7 +75,10 @@ class TextGenerator(BasePredictor):
             self.max_new_tokens, self.max_prompt_length = self._answer_length, max(1, max_length - self._answer_length)
 
     def make_room_for_answers(self, longest: int) -> None:
-        """Raise `max_new_tokens` so that an answer of `longest` tokens fits, unless a flag sets the answers' length."""
+        """Increase `max_new_tokens` so that an answer of `longest` tokens fits.
+
+        Do nothing if --generation_max_length or --max_target_length is set.
+        """
         if not (self.settings.generation_max_length or self.settings.max_target_length):
             longest = min(longest, self.encoder.longest_target() or longest, USUAL_LENGTH)
             self._set_lengths(max(self.max_new_tokens, longest))

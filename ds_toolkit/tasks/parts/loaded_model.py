@@ -74,9 +74,9 @@ class LoadedModel:
         return shifted
 
     def shard_of(self, batch: ModelBatch) -> SequenceShard | None:
-        """Under sequence parallelism, return the shard that says which of the batch's tokens this rank computes.
+        """Return the `SequenceShard` that describes this rank's part of the batch, or None if the batch is not split.
 
-        Return None without sequence parallelism, and for a padded batch, because only packed batches are split.
+        A batch is split among ranks only under sequence parallelism, and only if its rows are packed into one sequence.
         """
         return self.sequence_shard if "pack" in batch else None
 

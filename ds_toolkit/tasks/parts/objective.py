@@ -29,9 +29,9 @@ class Loss(NamedTuple):
 
 
 class StepContext(NamedTuple):
-    """Gives an objective access to all rows of an optimizer step or an evaluation, before the micro-batches run.
+    """Gives a task's loss access to all rows of an optimizer step or an evaluation, before the micro-batches run.
 
-    Its functions may run collectives, so all ranks must call them in the same order.
+    `forward_only` and `batches_of` may run collectives, so all ranks must call them in the same order.
     """
 
     world: World
@@ -81,7 +81,8 @@ class Objective(ABC, Generic[B]):
     def traced_terms(self, batch: B) -> Batch:
         """Return dummy values for the entries that a real step adds to a batch before it computes the loss.
 
-        The planner needs them, because it traces the loss on a made-up batch without running a real step.
+        An example is the teacher's hidden states in distillation. The planner needs dummy values, because it measures
+        the loss's memory on a made-up batch, without running a real step.
         """
         return {}
 

@@ -53,8 +53,8 @@ class ReferenceFlags(PreferenceFlags):
 class PreferenceBatch(AnswerBatch):
     """A micro-batch for a preference loss. Each row has one answer (KTO), or a chosen and a rejected answer.
 
-    Each answer with its prompt is one sequence. `owners` gives, for each target token, the index of its sequence. A
-    target token outside all answers, such as a prompt token in ORPO, gets the number of sequences as its index.
+    Each answer with its prompt is one sequence. `owners` gives, for each target token, the index of its sequence. ORPO
+    also trains on prompt tokens, which belong to no answer. In a batch of n sequences, those tokens have the index n.
     """
 
     # (rows, answers): each answer's count of tokens. It is 0 in a row that only fills the batch.
@@ -121,8 +121,8 @@ class Scores(NamedTuple):
 def reward_metrics(rewards: Tensor, is_right: Tensor | None = None) -> dict[str, Tensor]:
     """Return each pair's chosen reward, rejected reward, margin and accuracy, under the names in `REWARD_METRICS`.
 
-    `rewards` is (rows, 2), with the chosen reward first. A pair counts as accurate if its chosen reward is higher,
-    unless `is_right` is given to decide that.
+    `rewards` is (rows, 2), with the chosen reward first. By default, a pair's accuracy is whether its chosen reward is
+    higher. If the boolean tensor `is_right` is given, it is used as the accuracy instead.
     """
     chosen, rejected = rewards.detach().unbind(dim=1)
     figures = (chosen, rejected, chosen - rejected, chosen > rejected if is_right is None else is_right)
@@ -139,11 +139,13 @@ def summed(losses: Tensor, metrics: dict[str, Tensor], is_real: Tensor) -> Loss:
 
 
 def pairs_per_token(context: StepContext, column: str, skipped: int = 0) -> float:
-    """Return the step's number of preference pairs, divided by the number of tokens in their chosen sequences.
+    """Return the factor that makes a supervised loss on the chosen answers a mean over tokens, and not over pairs.
 
-    The trainer divides a step's loss by the number of pairs. So a sum over the chosen tokens, multiplied by this
-    factor, ends up as a mean over those tokens. A pair's token count is the first entry of its `column`, minus
-    `skipped`.
+    The trainer divides a step's loss by the step's number of preference pairs. So the factor is the number of pairs,
+    divided by the number of chosen tokens.
+
+    `column` names the dataset column that has each pair's token counts, with the chosen count first. `skipped` is how
+    many tokens of each chosen sequence have no loss.
     """
     rows = context.rows.table.select_columns(["items", column])[context.indices.tolist()]
     counts = [sizes[0] - skipped for sizes, items in zip(rows[column], rows["items"], strict=True) if items]

@@ -81,7 +81,7 @@ class RewardEncoder(DecoderEncoder):
         return row | {"score": example.margin, "reference": None, "learnt": row["items"]}
 
     def _whole(self, example: Example) -> Encoded:
-        """Tokenise an example as it will be tokenised when the trained reward model is used.
+        """Tokenise a prompt with one answer, in the same way as when the trained reward model later scores a text.
 
         Every token is marked as a target token, because the reward scores the whole sequence.
         """
