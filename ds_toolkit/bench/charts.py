@@ -8,7 +8,6 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 from ds_toolkit.bench.results import Figures, label
 from ds_toolkit.bench.split import PARTS
@@ -92,5 +91,5 @@ def _scaling(axes: Any, cells: list[Figures]) -> None:
 
 def _time(axes: Any, cells: list[Figures]) -> None:
     _bars(axes, cells, {part: [cell["time_shares"][part] for cell in cells] for part in PARTS})
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter("{x:.0%}")
     axes.set(xlabel="share of all ranks' time", xlim=(0, 1))

@@ -67,5 +67,4 @@ class DataParallelRunner(TorchRunner):
         parallel = nn.DataParallel(_SummedLoss(engine, job.settings.precision), self.gpus)
         # Use only the GPUs that get a row. `DataParallel` would call the others too, without the tensor arguments.
         parallel.device_ids = [gpu.index for gpu in self.gpus[: len(targets.chunk(max(1, len(self.gpus))))]]
-        loss: Tensor = parallel(targets.to(job.world.device), **inputs).sum() * weight
-        return loss
+        return torch.sum(parallel(targets.to(job.world.device), **inputs)) * weight

@@ -29,10 +29,9 @@ def _identity(suite: Suite) -> dict[str, Any]:
 
     --timeout is left out, so the user may change it before resuming.
     """
-    device = hardware.device_name(hardware.visible_gpus()[0] if suite.on_gpus else hardware.CPU)
     return asdict(suite) | {
         "timeout": None,
-        "device": device,
+        "device": hardware.device_name(hardware.visible_gpus()[0] if suite.on_gpus else hardware.CPU),
         "cores": hardware.usable_cores(),
         "versions": hardware.versions(),
     }
@@ -48,8 +47,8 @@ def _read_journal(folder: Path) -> dict[str, Any]:
 def results_folder(suite: Suite, output_dir: str | None) -> Iterator[Path]:
     """Lock and yield the folder for a benchmark's results.
 
-    The folder is `output_dir` if given, or else the folder of an interrupted run of this suite, or else a new folder.
-    When the `with` block succeeds, journal.json is deleted, because that file is only needed for resuming.
+    If `output_dir` is None, the folder of an interrupted run of this suite is reused, or else a new folder is created.
+    When the `with` block succeeds, the folder's journal.json is deleted, because that file is only needed for resuming.
     """
     identity = _identity(suite)
 
@@ -133,7 +132,8 @@ class Harness:
     def _set_up(self, key: str, function: str, arguments: list[Any], ranks: int) -> Any:
         """Run a function of `bench.trial` that describes the workloads or the machine, and return its result.
 
-        Raise an error if the function fails. If an interrupted benchmark has already saved the result, return that.
+        Raise an error if the function fails. If an interrupted benchmark has already saved the result, the function is
+        not run again.
         """
         if key not in self.journal["runs"]:
             log = self.folder / _LOGS / f"{key}.log"

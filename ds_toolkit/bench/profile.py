@@ -34,7 +34,8 @@ def total_steps(timed_steps: int) -> int:
 class _Profiler(TrainerCallback):
     """A Trainer callback that times each training step.
 
-    A step's time starts when the previous step is logged, because the ranks synchronise during logging.
+    The timer for a step starts when the previous step is logged. The ranks synchronise during logging, so all ranks
+    start their timers together.
     """
 
     def __init__(self, trainer: StepTrainer, timed_steps: int) -> None:

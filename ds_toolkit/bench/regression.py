@@ -123,11 +123,11 @@ def _grown_costs(cell: Figures, old: Figures) -> Iterator[str]:
 
 
 def _lost_speed(name: str, now: dict[str, Figures], before: dict[str, Figures]) -> Iterator[str]:
-    """Yield a message if the benchmark entry `name` has become slower than in the baseline.
+    """Yield a message if one benchmark result, such as "gpt2: zero2 x4", is slower than in the baseline run.
 
-    Speed is judged by a ratio of two figures from the same benchmark, so that changes in the machine's speed cancel
-    out. The ratio is normally the speed-up over one device. If there is no speed-up, as for the single-device entry,
-    the ratio is the MFU, relative to the device's measured matmul speed.
+    Absolute speeds are not compared, because the machine's speed varies between runs. Normally the speed-up over one
+    device is compared. A result that has no speed-up, such as the single device's own, is compared by its MFU instead.
+    The MFU is relative to the matmul speed that was measured in the same run.
     """
     cell, old = now[name], before[name]
     key, operands = "mfu", [cell, old]

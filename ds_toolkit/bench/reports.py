@@ -18,13 +18,8 @@ from ds_toolkit.config.settings import listed
 from ds_toolkit.utils import words
 from ds_toolkit.utils.text import aligned, one_line
 
-
-@dataclass(frozen=True)
-class Table:
-    """A header and rows of text."""
-
-    header: list[str]
-    rows: list[list[str]]
+# Rows of text, of which the first is the header.
+Table = list[list[str]]
 
 
 @dataclass(frozen=True)
@@ -91,7 +86,7 @@ def _table(cells: list[Figures], columns: dict[str, Callable[[Figures], str | No
     filled = {title: [show(cell) for cell in cells] for title, show in columns.items()}
     filled = {title: texts for title, texts in filled.items() if any(texts)}
     rows = [[label(cell), *(texts[index] or "-" for texts in filled.values())] for index, cell in enumerate(cells)]
-    return Table(["strategy", *filled], rows)
+    return [["strategy", *filled], *rows]
 
 
 def sections(results: Results) -> Iterator[Section]:
@@ -107,7 +102,7 @@ def sections(results: Results) -> Iterator[Section]:
             + (f", {flags['memory_limit']} a device." if "memory_limit" in flags else ".")
         )
         failures = [f"{label(cell)}: {cell['status']}. {cell['reason']}" for cell in cells if cell["status"] != "ok"]
-        tables = [table for columns in (_SPEED, _COSTS) if len((table := _table(cells, columns)).header) > 1]
+        tables = [table for columns in (_SPEED, _COSTS) if len((table := _table(cells, columns))[0]) > 1]
         advice = results["recommendations"][name] + _auto_remark(workload.get("auto"), cells)
         yield Section(name, description, tables, failures, advice, cells)
 
@@ -154,7 +149,7 @@ def terminal(results: Results) -> str:
     for section in sections(results):
         lines += ["", one_line(f"{section.title}: {section.description}")]
         for table in section.tables:
-            lines += ["", *aligned([table.header, *table.rows])]
+            lines += ["", *aligned(table)]
         lines += ["", *map(one_line, (*section.failures, section.recommendation))]
     return "\n".join(lines)
 
@@ -168,8 +163,8 @@ def markdown(results: Results) -> str:
     for section in sections(results):
         lines += ["", f"## {_escaped(section.title)}", "", _escaped(section.description)]
         for table in section.tables:
-            header, *rows = (f"| {' | '.join(map(_escaped, row))} |" for row in (table.header, *table.rows))
-            lines += ["", header, "|---|" + "--:|" * (len(table.header) - 1), *rows]
+            header, *rows = (f"| {' | '.join(map(_escaped, row))} |" for row in table)
+            lines += ["", header, "|---|" + "--:|" * (len(table[0]) - 1), *rows]
         if section.failures:
             lines += ["", *(f"- {_escaped(failure)}" for failure in section.failures)]
         lines += ["", _escaped(section.recommendation)]

@@ -90,8 +90,7 @@ class Suite:
     def cells(self) -> list[Cell]:
         """List the combinations of workload, strategy and device count to run.
 
-        Every workload also runs on a single device, because the other runs' speed and loss are compared with that
-        run's.
+        Every workload also runs on a single device, to provide the reference for speed and loss.
         """
         layouts = [("single", 1)] + [
             (strategy, count)
@@ -104,7 +103,8 @@ class Suite:
     def ranks(self, cell: Cell) -> int:
         """Return the number of processes to start for this workload, strategy and device count.
 
-        It can be below the device count, because under `mp` and `nn.DataParallel` one process has several GPUs.
+        There can be fewer processes than devices, because one process drives several GPUs under naive model parallelism
+        (`mp`) and under `nn.DataParallel`.
         """
         if cell.strategy == "mp" and self.on_gpus:
             return max(1, cell.devices // int(self.workloads[cell.workload].get("pipeline_stages", cell.devices)))

@@ -115,13 +115,12 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
     for name in suite.workloads:
         with _init_rank(_with_rows(suite, Cell(name, "single", 1))) as context:
             job = build_job(settings := context.settings, context.strategy, context.world)
-        assert job.train is not None
-        meta_model, sizes = job.meta_model(), job.train.sizes()
+        meta_model, sizes = job.meta_model(), job.rows.sizes()
         # The backward pass costs one forward pass for the inputs' gradients, and another for the weights' gradients.
         passes = 2 if job.has_adapter else 3
-        flops = (passes + job.task.objective.extra_passes) * _forward_flops(meta_model, job.train)
+        flops = (passes + job.task.objective.extra_passes) * _forward_flops(meta_model, job.rows)
         if job.task.teacher and job.second_model:
-            flops += _forward_flops(job.second_model.meta_model(), job.train)
+            flops += _forward_flops(job.second_model.meta_model(), job.rows)
         timed = list(islice(job.step_order().endless(), WARM_UP_STEPS, WARM_UP_STEPS + suite.steps))
         described[name] = {
             "architecture": job.source.config.model_type,
@@ -137,8 +136,8 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
             "flops_per_step": float(np.mean([flops[step].sum() for step in timed])),
             **_forecasts(suite, name, job),
             "longest_row": [
-                settings.max_length or job.train.longest()[0],
-                settings.max_target_length or job.train.longest()[1],
+                settings.max_length or job.rows.longest()[0],
+                settings.max_target_length or job.rows.longest()[1],
             ],
         }
     return described
@@ -146,8 +145,7 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
 
 def _forward_flops(model: Any, train: Rows) -> Any:
     """Return the FLOPs of each row's forward pass, summed over its sequences, such as the two of a preference pair."""
-    index = train.sequences
-    return np.bincount(index.rows, forward_flops(model, index.sizes, train.learnt_by_sequence()))
+    return np.bincount(train.sequences.rows, forward_flops(model, train.sequences.sizes, train.learnt_by_sequence()))
 
 
 def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:

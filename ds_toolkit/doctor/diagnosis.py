@@ -106,7 +106,7 @@ def _waiting(profile: dict[str, Any], strategy: Strategy, finding: str, global_b
     others = [rank for rank in range(len(splits)) if rank != straggler]
 
     def excess(part: str) -> float:
-        """Return how many more seconds the slowest rank spends on `part` of a step than the other ranks' average."""
+        """Return the straggler's seconds in one part of a step, such as "data", minus the other ranks' average."""
         return float(splits[straggler][part] - fmean(splits[rank][part] for rank in others))
 
     if excess("data") > max(excess("compute"), _NOTABLE_SHARE * sum(splits[straggler].values())):
@@ -142,10 +142,10 @@ def _waiting(profile: dict[str, Any], strategy: Strategy, finding: str, global_b
 
 
 def device_warnings(devices: list[dict[str, Any]], idle_gpus: list[int], stray_gpus: list[list[int]]) -> Iterator[str]:
-    """Yield warnings about devices that are slow, idle, partly occupied, or used by the wrong rank.
+    """Yield warnings about devices that are slow, idle, partly used by another program, or used by the wrong rank.
 
-    `devices` has the measurements of each rank's device. `stray_gpus` lists, for each rank, the GPUs on which the rank
-    has allocated memory although they are not assigned to it.
+    `devices` has the measured speed and memory of each rank's device. `stray_gpus[rank]` lists the GPUs that are not
+    assigned to that rank, but on which the rank has allocated memory anyway.
     """
     if idle_gpus:
         yield f"Idle: GPU {', '.join(map(str, idle_gpus))}. Start a rank on each with --devices or a launcher."

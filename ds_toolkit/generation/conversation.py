@@ -36,7 +36,7 @@ def run(context: RunContext, request: Request) -> dict[str, Any]:
         # A dummy prompt provides the row schema, and a length with which to plan which device holds each transformer
         # block.
         job = prompt_job(
-            replace(request, prompt="Hello"), None, settings, context.strategy, context.world, converses=True
+            replace(request, prompt="Hello"), None, settings, context.strategy, context.world, is_interactive=True
         )
         trainer = open_generator(context, job, cleanup)
         conversation = Conversation(job, sampling.config_for(job, request, has_prompts=True))

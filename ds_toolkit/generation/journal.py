@@ -98,9 +98,10 @@ class Journal:
                 self._read_to[path] = offset
 
     def publish(self, lines: Iterable[tuple[dict[str, Any], Sample]]) -> None:
-        """Write the output file atomically, with one JSON line for each (fields, sample) pair in `lines`.
+        """Write the output file of `generate` atomically, with one JSON line for each item of `lines`.
 
-        A line has the pair's fields, plus the text and the finish reason that were stored for its sample.
+        An item is a pair: the fields of an input row, and the key of one generated text in `entries`. The line has the
+        row's fields, the text and the text's finish reason.
         """
         unfinished = self.folder / "output"
         with ExitStack() as opened:

@@ -46,11 +46,12 @@ def prompt_job(
     settings: Settings,
     strategy: Strategy,
     world: World,
-    converses: bool = False,
+    is_interactive: bool = False,
 ) -> Job:
     """Build the `Job` for generation, which holds the model's task and the tokenised prompts.
 
-    `converses` is true for `ds-toolkit chat`. The job is then set up for images if the model accepts them.
+    `is_interactive` is true for `ds-toolkit chat`. The user may add an image to any question there, so the job is set
+    up for images if the model accepts images.
     """
     model, is_bare = open_model(settings), prompts is not None or request.prompt is not None
     if not model.head.generates or model.is_encoder:
@@ -72,7 +73,7 @@ def prompt_job(
         task.encoder.review(rows := _prompt_rows(task, prompts, partial(schema_for, task, "test")), "test")
         return task, rows
 
-    if converses and can_be_shown_images(model, settings):
+    if is_interactive and can_be_shown_images(model, settings):
         task, rows = tokenised(*with_image_defaults(model, settings))
     else:
         task, rows = for_text_or_images(tokenised, model, settings, [prompts] if prompts else [])

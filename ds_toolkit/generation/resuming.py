@@ -35,7 +35,7 @@ _RELEASED_NEW_TOKENS = 256
 def settings_for(journal: Journal, settings: Settings, world: World) -> Settings:
     """Return the settings with which to resume an interrupted `generate` job, or `settings` if there is no such job.
 
-    A flag that the command does not give gets the value that the interrupted job stored.
+    Flags that are missing from the current command line get the values that they had in the interrupted job.
     """
     if not (earlier := world.on_main(journal.earlier_job)):
         return settings
@@ -108,9 +108,10 @@ def start_or_resume(journal: Journal, record: dict[str, Any], job: Job, request:
 
 
 def _upgraded(earlier: dict[str, Any], record: dict[str, Any], model: str) -> dict[str, Any]:
-    """Convert a job description that a release up to commit ed0f5b4 stored (`earlier`) to the current format.
+    """Convert `earlier`, the stored description of an interrupted job, from the old format to the current format.
 
-    Keys that `earlier` lacks are copied from this job's description (`record`), so that they do not count as changes.
+    Releases up to commit ed0f5b4 wrote the old format, which lacks some keys. The missing keys are copied from
+    `record`, the current job's description, so that they do not look like differences between the two jobs.
     """
     unrecorded = {name: record[name] for name in (_VOCABULARY, _SEARCH_FILE, _NEW_TOKENS, _SETTINGS, _ROWS)}
     is_same_model = earlier[_MODEL] == released_identity(model)
@@ -118,7 +119,10 @@ def _upgraded(earlier: dict[str, Any], record: dict[str, Any], model: str) -> di
 
 
 def _changes(earlier: dict[str, Any], record: dict[str, Any], journal: Journal, rows: Rows) -> list[str]:
-    """List the differences between this job and the interrupted job that forbid resuming, even with --allow_changes."""
+    """List what differs between this job and the interrupted job, such as the model or the seed.
+
+    Any listed difference prevents resuming, even with --allow_changes.
+    """
     names = [name for name in earlier | record if name not in (_TOKENS, _ROWS, _SETTINGS, _COMMITS)]
     changed = [name for name in names if earlier.get(name) != record.get(name)]
     if earlier[_TOKENS] != record[_TOKENS]:
@@ -139,10 +143,11 @@ def _why_other_tokens(rows: Rows, is_released: bool) -> str:
 
 
 def _prompts_to_shorten(journal: Journal, job: Job, request: Request) -> int:
-    """Count the prompts that exceed the length limit and still lack an output.
+    """Count the prompts that exceed the length limit and whose outputs are not all generated yet.
 
-    Releases up to commit ed0f5b4 kept only the end of such a prompt, and this release shortens it differently. A job
-    that such a release began would therefore mix both methods when it is resumed.
+    The count matters when resuming a job that an old release (up to commit ed0f5b4) started. An old release kept only
+    the end of a long prompt, and the current release shortens the prompt differently. The finished job would therefore
+    mix the two methods.
     """
     is_long = job.rows.column("prompt_size") > job.task.generator.max_prompt_length
     draws = range(request.num_samples)

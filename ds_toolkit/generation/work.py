@@ -48,7 +48,10 @@ def run(
     """Generate every output that an interrupted run has not already stored, and write the output file.
 
     Return a dict of counts, such as "prompts" and "outputs". If the request names no output file, the dict also has the
-    generated "texts". `is_temporary` says that this job will never be resumed, so the model's weights need no checksum.
+    generated "texts".
+
+    Set `is_temporary` for a job that will never be resumed. That skips the checksum of the model's weights, which is
+    needed only to check a resumed job.
     """
     settings, strategy, world, screen = context.settings, context.strategy, context.world, context.screen
     has_prompts = bool(prompts or request.input_file) or request.prompt is not None
@@ -122,9 +125,8 @@ def _halving_advice(job: Job) -> str:
         return ""
     if device.type == "cpu" or hardware.has_fast_bf16(device):
         return ", or --bf16"
-    if overflow := known_overflow(job.source.config):
-        return f", or --fp16, although {overflow}"
-    return ", or --fp16"
+    overflow = known_overflow(job.source.config)
+    return f", or --fp16, although {overflow}" if overflow else ", or --fp16"
 
 
 class _Generation:
@@ -152,9 +154,11 @@ class _Generation:
     def _choose(self, row: int) -> tuple[list[Sample], list[Sample], int]:
         """Decide which outputs of one prompt to keep, and which must still be generated.
 
-        Return three values: the finished samples to keep, the samples to generate next, and the number of duplicate
-        texts that --unique dropped. Samples are taken in the order of their index, so that the choice does not depend
-        on the devices or on interruptions.
+        Return three values: the finished outputs to keep, the outputs to generate next, and the number of duplicate
+        texts that --unique dropped.
+
+        A prompt's outputs are numbered, and are considered in that order instead of the order in which they finished.
+        The choice therefore does not depend on the devices or on interruptions.
         """
         num_samples, is_unique = self.request.num_samples, self.request.unique
         kept, missing, seen, repeats = list[Sample](), list[Sample](), set[int](), 0
@@ -209,11 +213,13 @@ class _Generation:
         job.world.barrier()
 
     def _publish(self) -> dict[str, Any]:
-        """Write the output file, and return a dict of counts.
+        """Write the output file, and return the counts for the summary that the user sees.
 
-        It counts the prompts, the written outputs, the dropped duplicates, the outputs that reached the length limit,
-        and the outputs that are missing because too few were distinct. In the file, an input column named `output` or
-        `finish_reason` gets the prefix `original_`.
+        "prompts" and "outputs" count the prompts and the written texts. "duplicates" counts the texts that --unique
+        dropped. "cut_off" counts the texts that reached the length limit. "missing" counts the outputs that were
+        requested but not written, because the model gave too few distinct texts.
+
+        In the file, an input column named `output` or `finish_reason` gets the prefix `original_`.
         """
         figures = {"prompts": len(self.lengths), "outputs": 0, "duplicates": 0, "cut_off": 0}
 

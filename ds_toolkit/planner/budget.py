@@ -1,9 +1,9 @@
 """Choose a micro-batch's token budget: the largest number of tokens that one micro-batch may have.
 
-The planner chooses the budget only if the user has not set the micro-batch size. The budget starts at the tokens of 8
-rows of an assumed typical length, regardless of the longest row in the data. The budget is then lowered until the run
-is predicted to fit in memory. A row that exceeds the budget gets a micro-batch to itself. The budget affects memory and
-speed, but never the training result.
+The planner chooses the budget only if the user has not set the micro-batch size. The planner first tries a budget with
+room for 8 rows of an assumed typical length, however long the data's rows really are. It then lowers the budget until
+the run is predicted to fit in memory. A row that exceeds the budget gets a micro-batch to itself. The budget affects
+memory and speed, but never the training result.
 """
 
 from ds_toolkit.config.deepspeed.generate import Config
@@ -20,9 +20,10 @@ COMFORTABLE_FILL = 0.8
 
 
 def with_initial_budget(planner: Planner, settings: Settings) -> Settings:
-    """Return the settings with the number of tokens per micro-batch that the planner tries first.
+    """Return the settings with --micro_batch_tokens set to the value that the planner tries first.
 
-    The settings are returned unchanged if they already have such a limit, or if the user has set the micro-batch size.
+    The settings are returned unchanged if --micro_batch_tokens already has a value, or if the user has set the
+    micro-batch size.
     """
     if settings.micro_batch_tokens or not is_budget_open(settings):
         return settings
@@ -32,11 +33,11 @@ def with_initial_budget(planner: Planner, settings: Settings) -> Settings:
 
 
 def fit_budget(planner: Planner, strategy: Strategy, settings: Settings, template: Config | None = None) -> Candidate:
-    """Lower the tokens per micro-batch until the job fits in memory under `strategy`, and return the prediction.
+    """Lower --micro_batch_tokens until the job fits in memory under `strategy`, and return the prediction.
 
-    The search starts from the limit that `with_initial_budget` gives. If no limit fits, a micro-batch is limited to the
-    tokens of the longest row. A smaller limit would not lower the peak memory, because a row is never split. A
-    micro-batch size that the user has set is never changed.
+    The search starts from the value that `with_initial_budget` gives. If the job fits with no value, the flag is
+    lowered to the number of tokens in the longest row. Going lower would not reduce the peak memory, because a row is
+    never split. If the user has set the micro-batch size, nothing is lowered.
     """
     settings = with_initial_budget(planner, settings)
     found = planner.predict(strategy, settings, template)

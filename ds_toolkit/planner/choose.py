@@ -140,8 +140,9 @@ def use_spare_memory(planner: Planner, candidate: Candidate, template: Config | 
 def _ranked(candidates: list[Candidate]) -> list[Candidate]:
     """Sort candidates from best to worst.
 
-    The candidates that fit in memory come first, sorted by speed. If speeds differ by less than `SPEED_TIE`, the order
-    of `candidates` decides. The candidates that do not fit come last, sorted by how close they come to fitting.
+    The candidates that fit in memory come first, fastest first. Two candidates whose speeds differ by less than the
+    fraction `SPEED_TIE` keep their original order. The candidates that do not fit come last, sorted by how close they
+    come to fitting.
     """
     fitting = [candidate for candidate in candidates if candidate.fits]
     order = []

@@ -60,9 +60,9 @@ class Cluster:
     guesses: dict[str, str] = field(default_factory=dict)
 
     def knowing(self, subject: str, **values: Any) -> "Cluster":
-        """Return a copy of the cluster in which a guessed figure is replaced by a known figure.
+        """Return a copy of the cluster in which a guessed figure, such as the link bandwidth, has a known value.
 
-        `values` are the new field values. `subject`, such as "link", is the key that is removed from `guesses`.
+        For example, `knowing("link", link=1e9)` sets the field `link`, and removes the note "link" from `guesses`.
         """
         return replace(self, guesses={key: text for key, text in self.guesses.items() if key != subject}, **values)
 

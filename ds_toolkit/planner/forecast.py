@@ -84,9 +84,10 @@ def _fp16_gain(planner: Planner, chosen: Candidate, template: Config | None) -> 
 def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, Config, Forecast | None]:
     """Choose the job's strategy and tokens per micro-batch, and assign the model's blocks to pipeline stages.
 
-    Return the updated job, the job's DeepSpeed config, and a `Forecast` of memory use and speed. The forecast is made
-    under --strategy auto, or if `predicts` is true, and is otherwise None. The forecast is also None if the model
-    cannot run on fake tensors, and training then goes ahead without one.
+    Return the updated job, the job's DeepSpeed config, and a `Forecast` of memory use and speed.
+
+    Under --strategy auto, a forecast is always attempted. With any other strategy, the forecast is None unless
+    `predicts` is true. If the model cannot run on fake tensors, the forecast is None and training goes ahead anyway.
     """
     cluster, is_automatic = running_cluster(job), job.settings.strategy == "auto"
 

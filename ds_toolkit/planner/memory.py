@@ -67,9 +67,10 @@ def simulate_step(
                     tally.total += size
 
     def hold_boundary(block: int | None, number: int, copies: int) -> None:
-        """Count the activations that cross a pipeline stage's boundary into `block`, for micro-batch `number`.
+        """Count the memory of the activations that one pipeline stage sends to the next, for micro-batch `number`.
 
-        `copies` is how many copies of those activations the device keeps.
+        `block` is the index of the transformer block that receives the activations. `copies` is how many copies of the
+        activations this device keeps.
         """
         if block is not None:
             size = copies * timeline.crossing_bytes(shapes[number], block)

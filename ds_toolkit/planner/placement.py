@@ -18,7 +18,8 @@ _FOUR_BIT_WIDTH = 0.52
 def anatomy_of(job: Job) -> Anatomy:
     """Return the model's transformer blocks, with each block's cost for a row of the job's average length.
 
-    The model is traced, unless the job's blocks are already assigned to stages and so have been traced before.
+    The costs are found by tracing the model. If the job's blocks are already assigned to pipeline stages, the trace
+    that was made for that assignment is reused.
     """
     if job.placement:
         return job.placement.anatomy
@@ -29,14 +30,15 @@ def anatomy_of(job: Job) -> Anatomy:
 def capacities(job: Job, cluster: Cluster) -> list[int]:
     """Return, for each pipeline stage, the usable bytes of memory on the smallest device that runs the stage.
 
-    `cluster.devices` lists the first stage's devices, then the second stage's, and so on. If one process runs all
-    stages, that order restarts on each node. A strategy without pipeline stages counts as one stage.
+    A strategy without pipeline stages counts as one stage.
     """
     stages = job.strategy.stage_count
     sizes = [
         min(device.memory_bytes, job.settings.memory_limit_bytes or device.memory_bytes) for device in cluster.devices
     ]
-    # All nodes have the same devices, so the first node stands for the others.
+    # `cluster.devices` lists the first stage's devices, then the second stage's, and so on. If one process runs all
+    # stages, each node is listed in that way, node after node. All nodes have the same devices, so only the first node
+    # is then read.
     nodes = cluster.nodes if job.strategy.is_in_process else 1
     per_stage = job.dims.data // nodes if stages > 1 else job.world.size
     return [min(sizes[stage * per_stage :][:per_stage]) for stage in range(stages)]
@@ -45,7 +47,8 @@ def capacities(job: Job, cluster: Cluster) -> list[int]:
 def _micro_batch_tokens(job: Job) -> int:
     """Estimate how many tokens the job's largest micro-batch has.
 
-    That number may be far from the limit of --micro_batch_tokens, because a step may have few rows or a very long row.
+    The result can be far below --micro_batch_tokens, because a step may have too few rows to fill a micro-batch. The
+    result can also be above --micro_batch_tokens, because a very long row is never split.
     """
     longest_row = job.task.sequences_per_row * sum(job.rows.longest())
     tokens = job.most_tokens(job.rows, training=job.train is not None)

@@ -127,9 +127,9 @@ class Case:
     def worst_case(self, shapes: list[Shape]) -> list[MemoryModel]:
         """Simulate a step over the micro-batches in `shapes`, and return one `MemoryModel` for each pipeline stage.
 
-        Each stage's result is that of its rank with the highest peak. Only the first and the last data-parallel replica
-        are simulated, because their ZeRO partitions contain the model's largest weights.
+        If several ranks run a stage, the result is for the rank with the highest peak memory.
         """
+        # Simulate only the first and the last replica, because their ZeRO partitions have the model's largest weights.
         ends = {0, self.setup.replicas - 1}
         by_stage = ([self.simulate(stage, shapes, replica) for replica in ends] for stage in range(len(self.shares)))
         return [max(memories, key=lambda memory: memory.tally.peak) for memories in by_stage]
@@ -154,9 +154,11 @@ class Case:
     def allowance(self, peak: float) -> float:
         """Estimate the bytes that a rank needs in addition to its tensors, whose peak is `peak` bytes.
 
-        For a GPU, the estimate covers the CUDA context, NCCL's buffers and fragmentation. For a CPU rank, it covers the
-        libraries and malloc's overhead. --memory_limit does not count most of that memory. So if that flag is set, the
-        estimate is just the fragmentation for a GPU, and zero for a CPU rank.
+        For a GPU, the estimate covers the CUDA context, NCCL's buffers and fragmentation. For a CPU rank, the estimate
+        covers the libraries and malloc's overhead.
+
+        With --memory_limit, the estimate includes only the memory that counts towards that limit. For a GPU, that is
+        the fragmentation. For a CPU rank, the estimate is then zero.
         """
         if self.job.settings.memory_limit:
             return _GPU_SLACK * peak if self.cluster.on_gpus else 0
@@ -172,7 +174,6 @@ class Planner:
     """
 
     def __init__(self, job: Job, cluster: Cluster, tracer: Tracer | None = None) -> None:
-        assert job.train is not None
         self.job, self.cluster, self.tracer = job, cluster, tracer or Tracer(job)
         self.steps = SampledSteps(job.with_training_rows())
         # The longest source and target in tokens, and the tokens of a row whose sequences are all that long.
@@ -402,8 +403,9 @@ class Planner:
     def _layout(self, job: Job, timeline: Timeline) -> Layout:
         """Return the `Layout`, which tells the scheduler how to divide a step's rows into micro-batches.
 
-        The layout packs rows, and computes common prefixes once, if the start-up checks on the real model are expected
-        to allow those optimisations.
+        The layout may use two optimisations: packing rows into one sequence, and computing a prefix that rows share
+        only once. Training tests both on the real model at start-up. The planner has no real model, so it predicts the
+        results of those tests from a pass on fake tensors.
         """
         trace, requested = timeline.trace, job.settings.share_prefixes
         is_noisy = trace.is_noisy or bool(job.settings.forwarded.get("neftune_noise_alpha"))

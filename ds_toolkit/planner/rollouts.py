@@ -14,10 +14,10 @@ _SCORE_COPIES, _SCORE_COPIES_WITH_TOP_P = 7, 12
 
 
 def sampling_of(job: Job) -> Sampling | None:
-    """Return the largest sizes, such as the key-value cache's, that one rank reaches while it samples completions.
+    """Return the worst-case sizes for one rank's sampling of GRPO completions, such as the key-value cache's bytes.
 
-    Return None if the job's task does not sample. The job must come from `Job.with_training_rows`, so that its rows
-    include completions of the maximum length.
+    Return None if the job's task samples no completions. The job must come from `Job.with_training_rows`, so that its
+    rows include completions of the maximum length.
     """
     task, settings = job.task, job.settings
     if not task.sampling:
@@ -56,7 +56,8 @@ def sampling_of(job: Job) -> Sampling | None:
 def _cached_elements(job: Job, length: int, grows: bool) -> int:
     """Return the number of elements in the key-value cache of one sequence of `length` tokens.
 
-    If `grows` is true, the largest layer is counted twice, because a layer's cache is copied when it is enlarged.
+    Set `grows` if the cache is enlarged during sampling. Enlarging copies one layer's cache at a time, so the result
+    then includes a second copy of the largest layer's cache.
     """
     config = job.source.config.get_text_config()
     layers = [layer for layer in transformers.DynamicCache(config=config).layers if isinstance(layer, DynamicLayer)]

@@ -16,11 +16,13 @@ def largest_batch(
 ) -> dict[str, Any]:
     """Search for the largest batch size that fits in memory, up to `ceiling`. The first size tried is `start`.
 
-    `attempt` tries one batch size, and returns a dict with a "status" and, under "value", the peak memory. `capacity`
-    is the available memory. In the result, "rows" is the largest size that fitted, and "is_limit" is true if a slightly
-    larger size ran out of memory.
+    `attempt` tries one batch size, and returns a dict such as `{"status": "ok", "value": peak_memory}`. `capacity` is
+    the available memory.
 
-    `is_near` says that `start` is probably close to the result. The second size tried is then close to `start` too.
+    Return a dict with two keys. "rows" is the largest size that fitted. "is_limit" is true if a slightly larger size
+    ran out of memory.
+
+    Set `is_near` if `start` is probably close to the result. The search then takes only a small step after `start`.
     """
     peaks: dict[int, float] = {}
     fits, fails, batch = 0, ceiling + 1, min(start, ceiling)
@@ -40,10 +42,10 @@ def largest_batch(
 
 
 def _next_batch(peaks: dict[int, float], capacity: float, fails: int, has_failed: bool) -> int:
-    """Choose the batch size that the search tries next.
+    """Choose the next batch size to try in the search for the largest batch that fits in memory.
 
-    Memory grows linearly with the batch size, so extrapolate from the two largest sizes that fitted. If the
-    extrapolated size is not below a size that ran out of memory, bisect instead.
+    Memory grows linearly with the batch size, so the size is extrapolated from the two largest sizes that fitted. If
+    the extrapolated size is already known to be too large, the search bisects instead.
     """
     fits = max(peaks, default=0)
     guess = fails if has_failed else 2 * fits

@@ -84,8 +84,7 @@ def step_cost(
     update = max(_update_seconds(share, setup, len(shapes), device, cluster) for share in shares)
     sent = setup.replicas * (within + strategy.tensor_size * sum(sent for sent, _ in between))
     routed, count = (_sent_around_attention if strategy.splits_tokens else _sent_to_experts)(timeline, setup, shapes)
-    group = max(strategy.expert_size, strategy.sequence_size)
-    routing = routed / cluster.bandwidth(group) + count * latency
+    routing = routed / cluster.bandwidth(max(strategy.expert_size, strategy.sequence_size)) + count * latency
     if setup.offloads_activations:
         # Activations are copied to the host and back on the compute stream, so the copies overlap with nothing.
         moved = 2 * setup.recomputed_share * _block_inputs(timeline, shapes)

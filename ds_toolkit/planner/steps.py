@@ -58,10 +58,12 @@ class SampledSteps:
         return shape
 
     def micro_batch(self, size: tuple[int, int], count: int, is_packed: bool) -> Shape:
-        """Return the shape of a micro-batch of `count` sequences, each with the source and target length in `size`.
+        """Return the shape of a micro-batch of `count` equally long sequences.
 
-        The shape is a worst case for memory: every token has a loss, and every sequence has as much image data as the
-        job's sequence with the most.
+        `size` is the source length and the target length of each sequence.
+
+        The shape is a worst case for memory. The loss is computed on every token, and every sequence gets the largest
+        amount of image data that any sequence in the job has.
         """
         shape = self.shape([size] * count, count * (size[1] or size[0] - 1), is_packed)
         return shape._replace(values=count * self.most_values)

@@ -42,8 +42,8 @@ def metadata(source: ModelSource, base: str | None, dataset: str | None, is_adap
 def usage(source: ModelSource, name: str, is_adapter: bool = False, needs_export: bool = False) -> str:
     """Return a model card's "Use" section, which has code that loads and prompts the model without this toolkit.
 
-    `name` is the model's folder or repository. Set `needs_export` for an adapter that `from_pretrained` cannot load as
-    it was trained. The code then starts with the command that merges the adapter into its base model.
+    `name` is the model's folder or repository. Set `needs_export` if the model is an adapter that `from_pretrained`
+    would not load correctly. The code then starts with the command that merges the adapter into its base model.
     """
     folder, is_adapter = _literal("merged" if needs_export else name), is_adapter and not needs_export
     lines = [_EXPORT_FIRST] if needs_export else []

@@ -51,8 +51,8 @@ def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
 def _examples(rows: Rows, task: Task) -> list[dict[str, str]]:
     """Return the location and the text of each row that --dry_run shows.
 
-    Those rows are the first few and the longest. If the data has several sources, they are the first row of each
-    source.
+    If the data comes from one file or dataset, the first few rows and the longest row are shown. If the data comes from
+    several, the first row of each is shown.
     """
     longest = int(rows.sizes().sum(axis=1).argmax())
     chosen = [("", row) for row in rows.take([*dict.fromkeys([*range(min(len(rows), _SHOWN_ROWS - 1)), longest])])]

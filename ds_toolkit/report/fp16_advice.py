@@ -34,9 +34,8 @@ def fp16_advice(gain: Fp16Gain) -> str:
         effect = "the job is predicted to fit"
     else:
         effect = f"training is predicted to be {speedup:.1f}x as fast as in fp32"
-    if gain["known_overflow"]:
-        return f"{opening} With --fp16 {effect}, but {gain['known_overflow']}."
-    return f"{opening} With --fp16 {effect}."
+    caveat = f", but {gain['known_overflow']}" if gain["known_overflow"] else ""
+    return f"{opening} With --fp16 {effect}{caveat}."
 
 
 def matmul_advice(speedup: float) -> str:

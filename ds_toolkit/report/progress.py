@@ -11,10 +11,10 @@ from ds_toolkit.utils import words
 
 
 def _is_shown(name: str) -> bool:
-    """Return whether a logged metric is appended to the line that the terminal shows for a training step.
+    """Return whether to add a logged metric to the end of the line that the terminal shows for a training step.
 
-    Standard keys such as the loss are not appended, and neither are details such as standard deviations. metrics.jsonl
-    has every metric.
+    The result is false for the metrics that every run logs, such as the loss. It is also false for details such as
+    standard deviations. metrics.jsonl has every metric.
     """
     is_detail = name.endswith(("_std", "/std", "low_mean", "high_mean", "_seconds"))
     return name not in (*STEP_KEYS, "loss_scale", "repeats") and not is_detail

@@ -1,7 +1,7 @@
 """Write the files that describe a run: metrics.jsonl, run.json, the loss curve and the predictions."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -51,25 +51,25 @@ def training_history(trainer: StepTrainer) -> History:
     return history[:-1] if is_repeated else history
 
 
+@dataclass(eq=False)
 class MetricsFile(TrainerCallback):
     """A Trainer callback that writes a line to metrics.jsonl for each logged step.
 
-    The first write replaces the whole file with the Trainer's log history. Otherwise a resumed run would list twice the
-    steps that it trains again.
+    The first write replaces the whole file with the Trainer's log history. This matters for a resumed run, which
+    repeats the steps after its checkpoint. If the run only appended, those steps would be in the file twice.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / METRICS
-        self.is_started = False
+    folder: Path
+    is_started: bool = False
 
     def on_log(self, args: Any, state: TrainerState, *_: Any, **details: Any) -> None:
         is_step = "loss" in details["logs"]
-        with writing(METRICS, self.path.parent):
+        with writing(METRICS, self.folder):
             if self.is_started and is_step:
-                with self.path.open("a") as file:
+                with (self.folder / METRICS).open("a") as file:
                     file.write(_line(state.log_history[-1]))
             elif is_step or "train_runtime" in details["logs"]:
-                write_atomically(self.path, "".join(map(_line, training_entries(state.log_history))))
+                write_atomically(self.folder / METRICS, "".join(map(_line, training_entries(state.log_history))))
                 self.is_started = True
 
 

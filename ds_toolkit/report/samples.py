@@ -18,8 +18,8 @@ def sample(trainer: StepTrainer, label: str) -> dict[str, str]:
 
     The result is empty if the task generates no text, or if the user gave neither --sample_prompt nor --sample_every.
 
-    All ranks must call this function together. Unless the forward pass runs collectives, an error in generation is not
-    raised here, but at the next point where all ranks check whether to stop.
+    All ranks must call this function together. An error in generation is normally delayed until the ranks next check
+    whether to stop. If the forward pass runs collectives, the error is raised at once instead.
     """
     job, task, prompt = trainer.job, trainer.job.task, trainer.job.settings.sample_prompt
     if not task.generates:

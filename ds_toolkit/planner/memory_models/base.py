@@ -150,9 +150,10 @@ class Setup:
 def pinned_excess(setup: Setup, held: Iterable[float], freed: Iterable[float] = ()) -> float:
     """Return the host memory that is wasted because torch rounds each pinned buffer up to a power of two.
 
-    `held` has the sizes of buffers that are in use, each of which wastes the bytes that the rounding adds. `freed` has
-    the sizes of freed buffers, each of which wastes its whole rounded size, because the allocator keeps it cached. The
-    result is 0 without GPUs, or if torch can be told to pin exact sizes.
+    `held` lists the sizes of the buffers in use. A 3 MB buffer in use wastes 1 MB, because it is rounded up to 4 MB.
+    `freed` lists the sizes of freed buffers. A freed 3 MB buffer wastes all 4 MB, because the allocator caches it.
+
+    The result is 0 without GPUs, or if torch can be told to pin exact sizes.
     """
     if not setup.on_gpus or can_pin_exact_sizes(setup.offloads_activations):
         return 0
@@ -166,8 +167,10 @@ def _next_power_of_two(size: float) -> float:
 class MemoryModel:
     """Counts the memory of a simulated optimizer step on one device or under DDP. Subclasses do the same for ZeRO.
 
-    Under DDP, gradients are counted as views of DDP's buckets. If DDP rebuilds its buckets, the gradients are counted
-    as separate tensors instead. A method's `weight` argument is an index into `Trace.weights`.
+    Under DDP, gradients normally take no extra memory, because they are views of DDP's buckets. In a run in which DDP
+    rebuilds its buckets, the gradients are counted in addition to the buckets.
+
+    In every method, the argument `weight` is an index into `Trace.weights`.
     """
 
     def __init__(self, setup: Setup, share: Share, replica: int, has_stepped: bool) -> None:
@@ -219,8 +222,10 @@ class MemoryModel:
     def use(self, weight: int, moment: int) -> None:
         """Update the simulated memory when a layer uses a weight.
 
-        The base class does nothing. The subclass for ZeRO-3 counts the gathered parameters. `moment` is the index of
-        this event in the list of a micro-batch's events, where the backward pass's events follow the forward pass's.
+        The base class does nothing. The subclass for ZeRO-3 counts the gathered parameters.
+
+        `moment` says when the weight is used. A micro-batch's events, such as the uses of weights, are numbered from
+        the start of the forward pass to the end of the backward pass, and `moment` is this event's number.
         """
 
     def gradient(self, weight: int) -> None:
@@ -232,9 +237,10 @@ class MemoryModel:
             self.tally.add("gradients", self.gradient_bytes[weight])
 
     def add_to_bucket(self, weight: int) -> bool:
-        """Add a weight's gradient to ZeRO's reduce bucket, after reducing the bucket if the gradient would overflow it.
+        """Simulate adding a weight's gradient to the bucket in which ZeRO collects gradients to reduce them together.
 
-        Return whether the gradient is small enough to be copied into the bucket.
+        If the bucket has no room for the gradient, the bucket is reduced and emptied first. Return true if ZeRO copies
+        the gradient into the bucket, and false if the gradient is larger than the whole bucket.
         """
         if self.filled + self.elements[weight] > self.capacity:
             self.flush()

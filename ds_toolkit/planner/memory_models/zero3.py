@@ -21,7 +21,6 @@ class Zero3(MemoryModel):
         threshold = setup.size("stage3_param_persistence_threshold")
         # Larger weights are gathered and released. The others are persistent, and stay gathered.
         self.transient = {index for index, count in self.elements.items() if count > threshold}
-        moments = [*share.forward, *share.backward]
         self.units = {
             index: ("block", share.owners[index]) if index in share.owners else index for index in self.transient
         }
@@ -31,7 +30,7 @@ class Zero3(MemoryModel):
             self.unit_bytes[unit] += self.bytes[index] if self.holders[index] > 1 or ranks == 1 else 0
         self.last_use: dict[Hashable, int] = {
             self.units[moment.weight]: position
-            for position, moment in enumerate(moments)
+            for position, moment in enumerate([*share.forward, *share.backward])
             if moment.weight in self.units
         }
         self.live_limit = setup.size("stage3_max_live_parameters") * self.width
@@ -89,8 +88,8 @@ class Zero3(MemoryModel):
     def _pinned_excess(self) -> float:
         """Return the host memory that offloading wastes, because torch rounds pinned buffers up to a power of two.
 
-        ZeRO-3 pins each weight's shard when the weight loads. It then moves the shards of the trained weights into one
-        buffer, and their first buffers are freed.
+        ZeRO-3 pins a separate buffer for each weight's shard when the model loads. Later it moves the shards of all
+        trained weights into one large buffer, and frees the separate buffers of those weights.
         """
         strategy, held, freed = self.setup.strategy, list[float](), list[float]()
         if strategy.offload_parameters == "cpu":
@@ -107,16 +106,15 @@ class Zero3(MemoryModel):
     def _prefetches(self, moments: list[Moment], offset: int) -> dict[int, list[float]]:
         """Work out when ZeRO-3 allocates and frees its prefetch buffers during a forward or backward pass.
 
-        The result maps an event's index to sizes in bytes: positive for an allocation, and negative for a release.
-
-        ZeRO-3 gathers weights in units: all weights of one block, or one weight outside the blocks. Units that are
-        prefetched together share one buffer. The buffer is counted from the first use of its first unit, when the
-        weights are copied out of the buffer. It is freed at the first use of its last unit.
+        `moments` lists the events of the pass, such as the uses of weights. The events are numbered from `offset`. The
+        result maps an event's number to the changes in bytes at that event: positive for an allocation, and negative
+        for a release.
         """
         first_use: dict[Hashable, int] = {}
         for position, moment in enumerate(moments, offset):
             if moment.weight in self.units:
                 first_use.setdefault(self.units[moment.weight], position)
+        # A bucket lists the units that are prefetched together, and so share one buffer.
         buckets: list[list[Hashable]] = []
         # The pass's first unit is fetched alone.
         filled = capacity = self.setup.size("stage3_prefetch_bucket_size") * self.width
@@ -130,6 +128,8 @@ class Zero3(MemoryModel):
         for bucket in buckets:
             # A single weight outside the blocks is gathered in place, without a buffer.
             if len(bucket) > 1 or not isinstance(bucket[0], int):
+                # Count the buffer from the first use of its first unit, when the weights are copied out of the buffer.
+                # The buffer is freed at the first use of its last unit.
                 size = sum(self.unit_bytes[unit] for unit in bucket)
                 changes.setdefault(first_use[bucket[0]], []).append(size)
                 changes.setdefault(first_use[bucket[-1]], []).append(-size)

@@ -95,9 +95,10 @@ def block_paths(model: nn.Module) -> list[str]:
 
 
 def _spared_layers(model: nn.Module, every: int) -> dict[nn.Module, str]:
-    """Return the layers that activation checkpointing skips when it recomputes only one layer in `every`.
+    """Return the layers that activation checkpointing does not recompute, each mapped to its module path.
 
-    The result maps each skipped layer to its module path. The layers are counted in the same order as in transformers.
+    For example, if `every` is 3, layers 0, 3, 6 and so on are recomputed, and all other layers are returned. The layers
+    are numbered in the same order as in transformers.
     """
     layers = [
         (module, path) for path, module in model.named_modules() if isinstance(module, GradientCheckpointingLayer)
@@ -106,12 +107,13 @@ def _spared_layers(model: nn.Module, every: int) -> dict[nn.Module, str]:
 
 
 def _stand_ins(stack: nn.ModuleList, spared: dict[nn.Module, str]) -> list[int]:
-    """For each transformer block in `stack`, return the index of an equivalent block whose trace is used for it.
+    """Choose which transformer blocks to trace. For each block in `stack`, return the index of the block to trace.
 
-    Two blocks are equivalent if they have the same parameter names and shapes, and activation checkpointing recomputes
-    both or neither. The first and the last block never share a trace with an inner block, because a pass begins and
-    ends in those two.
+    Blocks that allocate the same memory share one trace. For example, five identical blocks give [0, 1, 1, 1, 2]. The
+    first and the last block never share a trace with an inner block, because a pass begins and ends in those two.
     """
+    # Two blocks allocate the same memory if they have the same parameter names and shapes, and activation checkpointing
+    # recomputes both or neither.
     kinds = [(block in spared, [(name, weight.shape) for name, weight in block.named_parameters()]) for block in stack]
     inner = [kinds.index(kind, 1) for kind in kinds[1:-1]]
     return [0, *inner, kinds.index(kinds[-1], max(inner, default=0) + 1)] if len(stack) > 1 else [0]

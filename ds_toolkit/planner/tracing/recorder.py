@@ -69,19 +69,20 @@ Entry = Amount | Landmark | Release
 class Recorder(TorchDispatchMode):
     """Records what a forward and backward pass allocates and frees, and events such as the start of each block.
 
-    The pass normally runs on fake tensors. If the batch has images, the inputs are real tensors, because models read
-    the values of an image's grid and mask. Only the results that depend on a weight are then fake. `pixels` is the
-    shape of the batch's image tensor.
+    The pass normally runs entirely on fake tensors. A batch with images is an exception: its inputs are real tensors,
+    because models read the values in an image's grid and mask. The weights are still fake, and so is every tensor that
+    is computed from a weight.
+
+    `pixels` is the shape of the batch's image tensor, or () if the batch has no images.
     """
 
     def __init__(
         self, model: nn.Module, blocks: list[str], head: nn.Module | None, pixels: tuple[int, ...] = ()
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.model, self.blocks, self.head = model, blocks, head
+        self.model, self.blocks, self.head, self.pixels = model, blocks, head, pixels
         self.entries: list[Entry] = []
         self._known = {id(parameter.untyped_storage()) for parameter in model.parameters()}
-        self.pixels = pixels
         # The storages of weights and buffers, and of tensors that are computed from nothing else.
         self._of_weights = self._known | {id(buffer.untyped_storage()) for buffer in model.buffers()}
         self._trained_shapes = [sorted(weight.shape) for weight in model.parameters() if weight.requires_grad]
@@ -188,10 +189,10 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _matters(self, tensor: Tensor) -> bool:
-        """Return whether to record an operator's output, in a pass with images.
+        """Return whether an operator's output tensor is worth recording, when the traced batch has images.
 
-        Real integer tensors other than the image are left out, because they are small indices that models compute row
-        by row.
+        Fake tensors, floating-point tensors and the image itself are recorded. The remaining tensors are real and hold
+        integers. They are ignored, because they are only small indices that a model computes for each row.
         """
         return isinstance(tensor, FakeTensor) or tensor.is_floating_point() or tensor.shape[-2:] == self.pixels[-2:]
 

@@ -49,11 +49,11 @@ class Shape(NamedTuple):
     def terms(self, chunk: int, scan_chunk: int) -> NDArray[np.float64]:
         """Return every product of the micro-batch's sizes, such as rows x length, that a tensor can grow with.
 
-        `chunk` is the number of positions on which the loss is computed at a time. Only the first two chunks get a
-        product, because the loss reaches its peak memory within them. `scan_chunk` is the number of tokens that a
-        recurrent layer processes at a time.
+        `chunk` is the number of positions on which the loss is computed at a time. `scan_chunk` is the number of tokens
+        that a recurrent layer processes at a time.
         """
         of_lengths = (1, self.source, self.target, self.square, self.target_square, self.product)
+        # Only the loss's first two chunks get a term, because the loss reaches its peak memory within them.
         first = min(self.items, chunk)
         chunks = (self.items, first, min(self.items - first, chunk))
         scanned = self.rows * (self.source + -self.source % (scan_chunk or 1))
@@ -66,8 +66,10 @@ class Shape(NamedTuple):
 def shape_of(sizes: list[tuple[int, int]], items: int, is_packed: bool, shared: Sequence[int] = ()) -> Shape:
     """Return the `Shape` of a micro-batch. `sizes` has the source length and the target length of each sequence.
 
-    `shared` has the lengths of the prefixes that a sequence reuses from another sequence instead of computing them. If
-    `sizes` is empty, the result is the dummy batch that a rank without rows runs.
+    `items` is the number of positions on which the loss is computed. `shared` lists the lengths of the prefixes that
+    need no computing, because another sequence starts with the same tokens.
+
+    If `sizes` is empty, return the shape of the dummy batch that a rank runs when it has no rows.
     """
     sources, targets = zip(*sizes or [(2, 0)], strict=True)
     if is_packed:

@@ -26,7 +26,7 @@ from ds_toolkit.planner.tracing.trace import Trace
 class Moment:
     """An event in a forward or backward pass through the whole model, such as the use of a weight.
 
-    `span` is an index into `Trace.spans`, and selects the allocations between this event and the next event.
+    `Trace.spans[span]` lists the allocations between this event and the next event.
     """
 
     event: str

@@ -81,8 +81,9 @@ _AN_OPERATOR = Amount(OPERATORS, 1)
 class Span:
     """The allocations between two consecutive events of a traced pass, such as a block's start or a weight's use.
 
-    Each entry of `amounts` is a tuple (kind, term, factor). `kind` is a category such as `ACTIVATIONS`. For a given
-    micro-batch, the allocation's size is `factor` times the entry `term` of the array that `Shape.terms` returns.
+    `amounts` describes each allocation as a tuple (kind, term, factor), from which the allocation's size follows for
+    any micro-batch. `kind` is a category such as `ACTIVATIONS`. `term` is an index into `Shape.terms`, and selects a
+    product of the micro-batch's sizes, such as rows x length. The allocation's size is that product times `factor`.
     """
 
     event: str
@@ -315,11 +316,12 @@ def _autocast(variant: Variant) -> torch.autocast:
 def _held_once(entries: list[Any]) -> set[int]:
     """Return the indices of the recorded allocations that exist once per micro-batch, instead of once per packed row.
 
-    The traced batch has two packed rows. A tensor that each row saves for the backward pass therefore appears twice
-    between two consecutive `Landmark` entries. An allocation counts as existing once if it has no such duplicate, like
-    a bias that all rows share, or if it is scratch space that is freed before the next `Landmark`.
+    The traced batch has two packed rows, so a tensor that is saved for each row is recorded twice. An allocation that
+    is recorded only once, such as a bias that all rows share, is therefore in the result. Short-lived scratch tensors
+    are in the result too.
     """
     once: set[int] = set()
+    # Look for duplicates only between two consecutive landmarks. A scratch tensor is freed before the next landmark.
     for _, span in groupby(enumerate(entries), lambda pair: isinstance(pair[1], Landmark)):
         unpaired, within = dict[Amount, int](), dict(span)
         scratch = {entry.entry for entry in within.values() if isinstance(entry, Release)} & within.keys()
