@@ -280,9 +280,10 @@ class Model:
         self.close()
 
     def _synced_pool(self, splits: dict[str, Data], training: dict[str, Any] | None = None) -> WorkerPool:
-        """Return the pool of ranks, after making sure that the ranks are running and have the model's current weights.
+        """Start the ranks if necessary, send them the model's weights if those have changed, and return their pool.
 
-        For `fit`, `training` has the flags that the call sets. For `evaluate` and `predict`, `training` is None.
+        When `fit` calls this method, `training` is a dict of the flags that `fit` sets, such as the number of epochs.
+        When `evaluate` or `predict` calls it, `training` is None.
         """
         if self._pool is None or not self._pool.is_alive:
             self._warn_if_optimizer_lost("The last call's error ended the ranks")

@@ -14,7 +14,6 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from ds_toolkit.api.bundle import ModelBundle
 from ds_toolkit.checkpoints.local_paths import is_hub_name
 from ds_toolkit.checkpoints.model import adapter_files, model_files, read_back
-from ds_toolkit.checkpoints.model.read_back import Digest, WrongWeightsError
 from ds_toolkit.compat.patching import patched
 from ds_toolkit.compat.transformers.stored_weights import as_transformers_loads, saving_every_weight
 from ds_toolkit.errors import ToolkitError
@@ -44,10 +43,12 @@ def save_weights(
         # Files written by another library or by a quantiser have an unknown layout, so they are not checked.
         elif isinstance(network, PreTrainedModel) and not getattr(network, "hf_quantizer", None):
             dtypes = _dtype_by_tensor(bundle, dtype) if dtype else {}
-            expected = {name: Digest.of(tensor, dtypes.get(tensor)) for name, tensor in bundle.tensors().items()}
+            expected = {
+                name: read_back.Digest.of(tensor, dtypes.get(tensor)) for name, tensor in bundle.tensors().items()
+            }
             is_stock = not bundle.loss and type(network).__module__.startswith("transformers")
             read_back.require_model(folder, network, expected, is_stock)
-    except WrongWeightsError as error:
+    except read_back.WrongWeightsError as error:
         raise ToolkitError(
             f"The model was not saved, since {error}. It is unchanged in memory: keep it with `torch.save`, and please "
             "report this fault."
@@ -83,10 +84,10 @@ def _dtype_by_tensor(bundle: ModelBundle, dtype: torch.dtype) -> dict[Tensor, to
 
 
 def _adapter_in_fp32(bundle: ModelBundle, masters: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
-    """Map each trainable half-precision tensor of an adapter to the fp32 value that should be saved for it.
+    """Map each trainable half-precision tensor of an adapter to the fp32 tensor to save in its place.
 
-    That value is the tensor's fp32 master weight from the last `fit`. If there is no master weight, or the user has
-    changed the tensor since, the value is the tensor cast to fp32.
+    Normally the optimizer's fp32 master weight from the last `fit` is saved. The half-precision tensor is cast to fp32
+    instead if it has no master weight, or if the user has changed it after `fit`.
     """
     values: dict[Tensor, Tensor] = {}
     for name, tensor in bundle.tensors().items():
@@ -111,7 +112,9 @@ def _check_adapter(bundle: ModelBundle, folder: Path, masters: Mapping[str, Tens
         if tensor in to_save or sentence.is_in_head(name) or _is_lora_of(name, files)
     }
     adapter_files.complete_adapter(folder, network, weights)
-    read_back.require_adapter(folder, files, network, {name: Digest.of(tensor) for name, tensor in weights.items()})
+    read_back.require_adapter(
+        folder, files, network, {name: read_back.Digest.of(tensor) for name, tensor in weights.items()}
+    )
 
 
 def _is_lora_of(name: str, adapters: Mapping[str, Path]) -> bool:
@@ -129,7 +132,7 @@ def _changed_embeddings(network: Any) -> set[Tensor]:
         return set()
     tables = set(token_parameters(base))
     by_name = {name_without_adapter(name): weight for name, weight in base.named_parameters() if weight in tables}
-    stored = as_transformers_loads(base, read_back.model_readers(folder), only=by_name)
+    stored = as_transformers_loads(base, read_back.model_readers(folder), wanted_names=by_name)
     return {by_name[name] for name, tensor in stored if not torch.equal(tensor.to(by_name[name]), by_name[name])}
 
 

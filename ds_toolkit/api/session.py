@@ -1,7 +1,6 @@
 """The part of the Python class `Model` that runs on each rank.
 
-It keeps one trainer alive between the calls of `fit`, `evaluate` and `predict`, and runs the user's `TrainerCallback`s.
-Each rank runs its own copy of a callback, as under the Hugging Face Trainer.
+Each rank has a `Session`, which keeps one trainer alive between the calls of `fit`, `evaluate` and `predict`.
 """
 
 import copy
@@ -88,7 +87,7 @@ class Session:
             add_reports(self.trainer, self.screen, folder if self.writes_files else None)
             self.cleanup = cleanup.pop_all()
 
-    def _module_job(self, settings: Settings, strategy: Strategy, bundle: ModelBundle, data: Mapping[str, Data]) -> Job:
+    def _module_job(self, settings: Settings, strategy: Strategy, bundle: ModelBundle, data: Mapping[str, Any]) -> Job:
         assert bundle.loss
         settings = with_precision(settings, self.world)
         require_trainable(network := bundle.network)
@@ -111,9 +110,10 @@ class Session:
                 f"A {type(base).__name__} does not do {settings.task or 'any task that is known here'}. Load it with "
                 "another auto class, or give a `loss` and `targets`."
             )
-        source = ModelSource(base.name_or_path, None, base.config, bundle.tokenizer, head, bundle.recipe)
-        if is_adapter(bundle.network):
-            source = replace(source, revision=bundle.network.active_peft_config.revision)
+        revision = bundle.network.active_peft_config.revision if is_adapter(bundle.network) else None
+        source = ModelSource(
+            base.name_or_path, None, base.config, bundle.tokenizer, head, bundle.recipe, revision=revision
+        )
         if source.vocabulary > source.model_vocabulary:
             raise UserError("The tokenizer has more tokens than the model. Call `resize_token_embeddings` first.")
         rows = {split: Source.joined(content) for split, content in data.items()}
@@ -209,10 +209,11 @@ class Session:
         }
 
     def _beginning(self, job: Job) -> Job:
-        """Return the job, set to the step and epoch at which this call of `fit` starts.
+        """Return a copy of `job` that starts at the right step and epoch for this call of `fit`.
 
-        Steps are counted on from the previous `fit`, or from the checkpoint that is being resumed. If that checkpoint
-        was trained on the same rows, training continues at its position in the data. Otherwise a new epoch starts.
+        The step count continues from the previous `fit`, or from the checkpoint that is being resumed. Training
+        normally starts a new epoch. But if it resumes a checkpoint that was trained on the same rows, it continues at
+        the row where that checkpoint stopped.
         """
         checkpoint, self.checkpoint = self.checkpoint, None
         settings = job.settings
@@ -270,8 +271,7 @@ def _task_config(job: Job) -> dict[str, Any]:
     return {name: getattr(job.source.config, name) for name in _TASK_CONFIG_KEYS if hasattr(job.source.config, name)}
 
 
-def _example_rows(content: Data, split: str, input_count: int) -> ExampleRows:
-    assert isinstance(content, Examples)
+def _example_rows(content: Examples, split: str, input_count: int) -> ExampleRows:
     if split == "test" and isinstance(content.content, tuple) and len(content.content) == input_count:
         # The tuple has one item for each input of the module, so none of its items is a target.
         content = replace(content, content=(content.content,))

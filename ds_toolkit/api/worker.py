@@ -93,7 +93,8 @@ class _Relay(io.StringIO):
 def _answer(worker: Worker, path: str) -> tuple[str, Any]:
     """Run the method call that is stored in the file `path`, and return the outcome as a pair.
 
-    The pair is ("result", value), ("user_error", error) or ("failure", error). The value is None except on rank 0.
+    After a success, the pair is ("result", return value) on rank 0, and ("result", None) on other ranks. After a
+    `UserError`, it is ("user_error", error). After any other error, it is ("failure", error).
     """
     try:
         method, arguments = torch.load(path, map_location="cpu", mmap=True, weights_only=False)

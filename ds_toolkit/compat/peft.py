@@ -1,8 +1,9 @@
 """Refuse LoRA on a mixture of experts under peft 0.21, because that version adapts the wrong layers.
 
-In transformers 5, a layer's experts are fused into single tensors, so peft converts targets such as `down_proj` from
-modules to parameters. peft 0.21 then silently leaves out the dense layers and shared experts that have the same names,
-as in DeepSeek-V3. It also applies a target that names one block's experts to all blocks. peft 0.22 does neither.
+transformers 5 stacks a layer's experts in single tensors. peft therefore treats a target such as `down_proj` as the
+name of a parameter, not of a module. peft 0.21 makes two mistakes there, which 0.22 corrects. First, it silently skips
+ordinary layers called `down_proj`, such as DeepSeek-V3's dense layers and shared experts. Second, if a target names the
+experts of one block, it adapts the experts of all blocks.
 """
 
 import peft

@@ -5,8 +5,7 @@ import os
 import time
 import uuid
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ds_toolkit.compat.patching import patch_for_good
+from ds_toolkit.compat.patching import patch_for_good, patched
 from ds_toolkit.compat.torch.gloo_interface import choose_gloo_interface
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.utils.notices import notify
@@ -148,19 +147,14 @@ def group_store() -> dist.Store:
     return dist.PrefixStore("ds_toolkit", dist.distributed_c10d._get_default_store())
 
 
-@contextmanager
-def without_load_report() -> Iterator[None]:
+def without_load_report() -> AbstractContextManager[None]:
     """Hide transformers' table of missing and unused weights. transformers has no option for that."""
 
     def is_not_load_report(record: logging.LogRecord) -> bool:
         return "LOAD REPORT" not in str(record.msg)
 
     logger = logging.getLogger("transformers.modeling_utils")
-    logger.addFilter(is_not_load_report)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_not_load_report)
+    return patched(logger, "filters", [*logger.filters, is_not_load_report])
 
 
 def quiet_libraries(is_main: bool) -> None:

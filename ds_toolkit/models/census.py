@@ -39,7 +39,10 @@ def census(model: Any) -> Census:
 
 
 def weight_bytes(model: nn.Module, bytes_per_weight: int) -> int:
-    """Return the size in bytes of a meta model's weights. A weight that is not quantised counts `bytes_per_weight`."""
+    """Return the size in bytes of a meta model's weights.
+
+    Quantised weights count at their 4-bit size. Each element of any other weight counts as `bytes_per_weight` bytes.
+    """
     quantised = four_bit.stored_weights(model)
     return sum(
         quantised[weight].nbytes if weight in quantised else bytes_per_weight * weight.numel()

@@ -54,9 +54,10 @@ def expert_count(model: nn.Module) -> int:
 
 
 def _called_experts(model: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
-    """Return a pair (called, experts) for each module that stacks a layer's experts in 3D tensors.
+    """Return a pair of modules (outer, experts) for each layer whose experts are stacked in 3D tensors.
 
-    `experts` is that module. `called` is the peft wrapper around `experts`, or `experts` itself if no adapter wraps it.
+    The second module owns the 3D tensors. The first is the module that the layer calls: peft's wrapper if the experts
+    have an adapter, and otherwise the second module again.
     """
     return [
         (model.get_submodule(path.replace(".base_layer", "")), model.get_submodule(path))
@@ -107,10 +108,11 @@ def _saving_no_weights(experts: nn.Module, *arguments: Any, **options: Any) -> A
 def give_every_expert_a_gradient(model: nn.Module) -> None:
     """Give every expert a gradient in every backward pass: zeros, if no token was routed to the expert.
 
-    This applies to experts that are separate modules, and their gradients then always appear in the same order.
-    Otherwise ranks whose tokens chose different experts would deadlock, because ZeRO reduces gradients as they appear.
-    Also, whether Adam updates an unused expert would depend on the routing of padding tokens, and of the dummy tokens
-    on a rank without rows.
+    This function affects only experts that are separate modules. Their gradients then appear in the same order on every
+    rank. ZeRO reduces gradients as they appear, so ranks whose tokens chose different experts would otherwise deadlock.
+
+    The zeros also make Adam update every expert at every step. Without them, Adam would skip an unused expert, unless a
+    padding token or a dummy token happened to be routed to that expert.
     """
     for parent in model.modules():
         if isinstance(getattr(parent, "experts", None), nn.ModuleList | nn.ModuleDict):

@@ -1,7 +1,8 @@
 """Store frozen weights in bitsandbytes' 4-bit formats, and provide the layers that compute with them.
 
-A weight's packed values and all its scales are stored in a single parameter, so that sharding, offloading or moving the
-parameter covers the scales too. The parameter's bytes are viewed as the run's dtype, so that no engine casts it.
+A weight's packed values and all its scales are stored in a single parameter, so that they are always sharded, offloaded
+and moved together. The parameter is labelled with the run's dtype, such as bf16, although its bytes are not numbers of
+that type. Otherwise DeepSpeed would cast the parameter, and destroy the data.
 
 bitsandbytes' `Linear4bit` is not used, because it would undo ZeRO-3's savings: it keeps all scales on every rank, and
 keeps a gathered weight until the backward pass.
@@ -42,7 +43,10 @@ class Format(NamedTuple):
         return [min(PIECE_ELEMENTS, elements - start) for start in range(0, elements, PIECE_ELEMENTS)]
 
     def field_bytes(self, elements: int) -> list[int]:
-        """Return the sizes in bytes of this many quantised `elements`: the packed values, then each scale tensor."""
+        """Return the bytes that `elements` numbers take once they are quantised.
+
+        The list starts with the size of the packed 4-bit values, followed by the size of each tensor of scales.
+        """
         blocks = -(-elements // self.block)
         scales = [blocks, 4 * -(-blocks // _NESTED_BLOCK), 4 * _NESTED_LEVELS, 4] if self.is_nested else [4 * blocks]
         return [-(-elements // 2), *scales]
@@ -150,9 +154,9 @@ class _Quantised(nn.Module):
 
     @property
     def _is_here(self) -> bool:
-        """Whether this rank has the full weight now.
+        """Whether this rank has the layer's full weight now.
 
-        It does not while ZeRO-3 shards the weight, or if the layer is on another pipeline stage.
+        The answer is False while ZeRO-3 shards the weight, and also if the layer is on another pipeline stage.
         """
         return isinstance(self.weight_4bit, nn.Parameter) and self.weight_4bit.numel() > 0
 
@@ -234,18 +238,20 @@ def dequantised(module: nn.Module, make: Callable[[Tensor, Format], Tensor] = _v
 
 
 def with_placeholders(model: nn.Module, linear_layers: bool) -> AbstractContextManager[None]:
-    """Temporarily give each 4-bit weight a placeholder parameter with its original name and shape.
+    """Inside a `with` block, give each 4-bit weight a dummy parameter with the weight's original name and shape.
 
-    peft needs these parameters to add an adapter. If `linear_layers` is false, only fused experts get placeholders.
+    peft needs these parameters to add an adapter. If `linear_layers` is false, linear layers get no dummies. Only the
+    weights of a mixture's experts, which are stacked in 3D tensors, get them then.
     """
     modules = (module for module in model.modules() if linear_layers or not isinstance(module, _Quantised))
     return all_entered(dequantised(module, _placeholder) for module in modules)
 
 
 def restore_lazily(model: nn.Module) -> Callable[[nn.Module], None]:
-    """Turn quantised layers back into plain layers with placeholder weights.
+    """Turn a model's 4-bit layers back into ordinary layers, without dequantising their weights yet.
 
-    Return a function that fills in one module's weights, dequantised to fp32.
+    Each weight is at first a placeholder that takes no memory. Return a function that takes one module, and replaces
+    that module's placeholders with the dequantised fp32 weights.
     """
     pending: dict[nn.Module, list[tuple[nn.Parameter, Tensor, Format]]] = {}
     for module in model.modules():

@@ -46,10 +46,10 @@ def _stored_identity(name: str, commit: str | None, patterns: tuple[str, ...]) -
 
 
 def released_identity(name: str) -> str:
-    """Return the string that identifies a model in files written by old releases (up to commit ed0f5b4).
+    """Return the string by which old releases of the toolkit (up to commit ed0f5b4) identified a model.
 
-    Those files are checkpoints and the journals of `generate`. They identify a hub model by its name, and a local
-    folder by a checksum of the last MiB of each config and weight file.
+    Those releases wrote the string into checkpoints, and into the progress files of `generate`. For a hub model, the
+    string is the model's name. For a local folder, it is a checksum of the last MiB of each config and weight file.
     """
     path = Path(name)
     if not path.exists():

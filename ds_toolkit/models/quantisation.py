@@ -112,8 +112,8 @@ class Quantiser:
     def receive(self, model: Any, name: str) -> bool:
         """Convert a weight that has just loaded to this toolkit's 4-bit storage, and return whether it was converted.
 
-        A weight that bitsandbytes loaded in 4 bits is only repacked. Any other weight is quantised if `prepare`
-        selected it.
+        A weight from a 4-bit checkpoint keeps its 4-bit values, which are only repacked. Any other weight is quantised
+        if it is among the weights that `Quantisation.formats` selects.
         """
         module, slot = _owner(model, name)
         weight = getattr(module, slot)

@@ -85,8 +85,8 @@ class ModelSource:
     def is_encoder(self) -> bool:
         """Whether the model is a bidirectional encoder, such as BERT.
 
-        transformers also has a causal LM class for such architectures, but the model counts as a decoder only if its
-        config sets `is_decoder` or `causal`.
+        transformers can also run BERT and similar architectures as causal language models. If the config asks for that,
+        by setting `is_decoder` or `causal`, the model is not an encoder.
         """
         config = self.config
         is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
@@ -225,8 +225,9 @@ def with_processor(source: ModelSource, settings: Settings) -> ModelSource:
 def _with_quantisation(source: ModelSource, settings: Settings, adapter: dict[str, Any]) -> ModelSource:
     """Return `source` with its quantisation settings filled in.
 
-    The settings follow from --load_in_4bit, from whether an adapter was trained on a 4-bit base, and from the
-    `quantization_config` in the model's config.
+    Weights are quantised while they load if --load_in_4bit is set. If that flag is not given, they are quantised when
+    the adapter was trained on a 4-bit base. A `quantization_config` in the model's config says how the files themselves
+    are quantised.
     """
     stored = vars(source.config).get("quantization_config")
     method, name = (stored or {}).get("quant_method"), source.weights or settings.config_name

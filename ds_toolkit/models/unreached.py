@@ -23,9 +23,9 @@ _TOKENS = 4
 
 
 def unreached_modules(source: ModelSource, trust_remote_code: bool, inputs: dict[str, Any] | None = None) -> list[str]:
-    """Return the paths of the outermost modules that a forward pass on `inputs` (by default, text) never uses.
+    """Return the paths of the modules that a forward pass never uses. Children of a listed module are not listed.
 
-    If the pass cannot be traced, the list is empty.
+    The pass runs on `inputs`, or by default on a dummy text. If the pass cannot be traced, the list is empty.
     """
     try:
         model = traceable_meta_model(source.auto_class, source.config, trust_remote_code=trust_remote_code)

@@ -141,9 +141,10 @@ def _sample(path: str | Path) -> bytes:
 def _refuse_damaged_utf8(path: str | Path) -> None:
     """Raise a `UserError` if a file is mostly UTF-8 but has some invalid bytes.
 
-    Otherwise one stray byte would make chardet choose another encoding, which would garble the rest of the file. A file
-    counts as mostly UTF-8 if over a quarter of its non-ASCII words are valid UTF-8, because in other encodings few
-    words are valid UTF-8 by chance.
+    Otherwise one stray byte would make chardet choose another encoding, which would garble the rest of the file.
+
+    A file counts as mostly UTF-8 if over a quarter of its non-ASCII words are valid UTF-8. A file in another encoding
+    stays below that share, because few of its words are valid UTF-8 by chance.
     """
     words, undecoded = 0, 0
     for block in islice(_escaped_blocks(path, "utf-8"), _MAX_BLOCKS):
@@ -191,16 +192,17 @@ def open_text(path: str | Path, encoding: str | None = None) -> Iterator[TextIO]
             yield text
     except UnicodeError:
         raise UserError(f"{_first_undecoded(path, encoding)}: not {encoding} text. Save the file as UTF-8.") from None
-    except LookupError as error:
-        if isinstance(error, KeyError | IndexError):
-            raise
+    except (KeyError, IndexError):
+        raise
+    except LookupError:
         raise UserError(f"There is no --encoding {encoding}. Give one such as utf-8, cp1252 or gb18030.") from None
 
 
 def read_settings_text(path: str, max_bytes: int) -> str:
     """Return the text of a settings file.
 
-    If a Markdown code fence surrounds the whole text, the fence is removed without changing the other lines' numbers.
+    If the whole text is inside a Markdown code fence, the fence is removed. A blank line replaces the opening fence, so
+    that line numbers still match the file.
     """
     with _open_bytes(path) as content:
         if len(content.read(max_bytes + 1)) > max_bytes:

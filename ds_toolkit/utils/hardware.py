@@ -117,7 +117,10 @@ def peak_resident_bytes() -> int:
 
 
 def process_peak_bytes(device: torch.device) -> int:
-    """Return the process's peak memory on its device, including the allocator's cache and the CUDA context."""
+    """Return this process's peak memory on `device`.
+
+    On a GPU, the result includes the allocator's cache and the CUDA context. On a CPU, it is the peak resident memory.
+    """
     if device.type != "cuda":
         return peak_resident_bytes()
     # NVML reports only current usage. The part outside torch's pool is the CUDA context, which never shrinks, so its

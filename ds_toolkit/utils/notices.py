@@ -33,9 +33,9 @@ def to_standard_error(notice: str) -> None:
 
 
 def held() -> AbstractContextManager[list[str]]:
-    """Return a context manager that collects logged notices in a list, instead of showing them to the user.
+    """Return a context manager that collects notices (messages for the user) in a list, instead of showing them.
 
-    If `with shown(...)` is entered inside the context, the notices that were collected so far are shown then.
+    If code inside the context enters `with shown(show)`, the notices collected so far are passed to `show`.
     """
     return shown(None)
 
@@ -60,10 +60,10 @@ def dropped_on_error(error_class: type[Exception]) -> Iterator[None]:
 
 @contextmanager
 def shown(show: Callable[[str], object] | None) -> Iterator[list[str]]:
-    """Inside the `with` block, pass each logged notice to `show`.
+    """Inside the `with` block, pass each notice (a message for the user) to the function `show`.
 
-    Notices that an enclosing `with held()` has collected are passed first. If `show` is None, the notices are collected
-    in the yielded list instead.
+    If an enclosing `with held()` has collected notices, `show` gets those first. If `show` is None, nothing is shown,
+    and the yielded list collects the notices.
     """
     handler, earlier = _Handler(show), (_LOGGER.handlers, _LOGGER.level, _LOGGER.propagate)
     for outer in _LOGGER.handlers:

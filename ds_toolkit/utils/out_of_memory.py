@@ -31,10 +31,10 @@ class BatchSplitter:
         self._has_split = False
 
     def run(self, work: Callable[[Sequence[T]], R], items: Sequence[T], together: int = 1) -> list[R]:
-        """Call `work` on `items`, and return the result in a list. If memory runs out, retry on each half of `items`.
+        """Return `[work(items)]`. If memory runs out, halve `items` and retry, as often as necessary.
 
-        After a retry, the list has one result for each part, in order. Each run of `together` consecutive items stays
-        in one part.
+        The list then has one result for each part, in order. The argument `together` is the size of the groups that
+        must not be split. For example, with `together=2`, items 0 and 1 stay in one part, as do items 2 and 3.
         """
         try:
             return [work(items)]

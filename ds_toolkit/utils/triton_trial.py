@@ -1,9 +1,10 @@
 """Check whether Triton works on this machine, by launching one trivial kernel.
 
 Triton compiles its driver and each kernel on first use. That needs a C compiler, Python's headers, a writable cache,
-`ldconfig` and `libcuda.so.1`, any of which a container may lack. If the trivial kernel fails, the machine lacks
-something, so the toolkit runs without Triton. If the trivial kernel works, a failure in one of the toolkit's real
-kernels is raised as an error.
+`ldconfig` and `libcuda.so.1`, any of which a container may lack.
+
+If the trivial kernel fails, the toolkit runs without Triton. If it works, the toolkit uses Triton, and any later
+failure of a kernel is raised as an error.
 """
 
 import os

@@ -56,8 +56,8 @@ def digits(score: str) -> int:
 def scores(metrics: Mapping[str, float]) -> str:
     """Format evaluation metrics as text: one line for all rows, and one line for each separately scored data source.
 
-    The order of `metrics` matters. A key that ends in "rows" gives a number of rows, and ends the line that has the
-    metrics before that key.
+    The order of `metrics` matters, because each key that ends in "rows" ends a line. For example, {"eval_loss": 0.5,
+    "eval_rows": 8} gives "loss 0.5000  (8 rows)".
     """
     lines, group = [], dict[str, float]()
     for key, value in metrics.items():

@@ -29,7 +29,10 @@ def sum_partial_results_in_fp32() -> None:
 
 
 class _Fp32Sums:
-    """A wrapper of `deepspeed.comm` for AutoTP, whose all-reduces among more than two ranks run in fp32."""
+    """A wrapper of `deepspeed.comm` that makes AutoTP all-reduce half-precision tensors in fp32.
+
+    In a group of one or two ranks, tensors keep their dtype, because fp32 would not change the sum.
+    """
 
     def __init__(self, comm: Any) -> None:
         self._comm = comm
@@ -48,8 +51,8 @@ class _Fp32Sums:
         # nothing.
         if tensor.dtype not in (torch.bfloat16, torch.float16) or self._comm.get_world_size(group) <= 2:
             reduce(tensor, group=group)
-            return
-        total = tensor.detach().float()
-        reduce(total, group=group)
-        # Writing to `.data` hides the change from autograd, as a collective does.
-        tensor.data.copy_(total)
+        else:
+            total = tensor.detach().float()
+            reduce(total, group=group)
+            # Writing to `.data` hides the change from autograd, as a collective does.
+            tensor.data.copy_(total)

@@ -4,8 +4,8 @@ ZeRO keeps the weights in half precision, and autograd would accumulate their gr
 of precision, so a sum stops growing after a few hundred micro-batches. This module therefore makes autograd keep each
 `.grad` in fp32.
 
-DeepSpeed's "grad_accum_dtype" is not enough, because it applies only to gradients that have been reduced across ranks.
-It misses gradients that accumulate locally over micro-batches, and those of weights that pipeline stages share.
+DeepSpeed's "grad_accum_dtype" is not enough, because it applies only after gradients are reduced across ranks. It does
+not apply while a rank sums its own micro-batches, nor to weights that pipeline stages share.
 """
 
 from collections.abc import Iterable
@@ -24,9 +24,9 @@ def sum_gradients_in_fp32(engine: Any) -> None:
     zero = engine.optimizer
 
     def fill_leaf(module: Any, *_: Any) -> None:
-        """Give a ZeRO-3 leaf module's parameters fp32 zeros for any gradient that they lack.
+        """Fill each missing gradient of a ZeRO-3 leaf module with fp32 zeros.
 
-        This runs before DeepSpeed's own hook, which would create the zeros in half precision.
+        This hook runs before DeepSpeed's own hook, which would create the zeros in half precision.
         """
         fill_missing_gradients(zero.leaf_parameters[module])
 

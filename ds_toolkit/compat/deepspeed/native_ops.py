@@ -104,10 +104,10 @@ def load_op(name: str) -> None:
 
 
 def catch_up_cpu_adam(optimizer: Any, steps: int) -> None:
-    """Advance the bias correction of DeepSpeed's CPU Adam to the step at which a run resumes, by running dummy updates.
+    """Run `steps` dummy updates on DeepSpeed's CPU Adam, so that a resumed run matches an uninterrupted run exactly.
 
-    CPU Adam keeps beta ** step in C++, as a running product. Without the dummy updates it would compute the power
-    directly, which rounds differently from an uninterrupted run.
+    Adam's bias correction needs beta ** step. In an uninterrupted run, CPU Adam gets this value by one multiplication
+    per step. After a jump to a later step, it would compute the power directly, which rounds differently.
     """
     if type(optimizer).__name__ == "DeepSpeedCPUAdam":
         dummies = [torch.zeros(1) for _ in range(4)]

@@ -98,9 +98,10 @@ def step_optimizer(engine: Any) -> None:
 
 
 def drop_spent_losses(engine: Any) -> None:
-    """Free the last stage's losses of earlier micro-batches.
+    """Free the losses of finished micro-batches, which DeepSpeed's pipeline engine keeps on the last stage.
 
-    Otherwise their autograd graphs would keep the received activations alive, and the gradients of those activations.
+    Each loss's autograd graph refers to the activations that the previous stage sent. Those activations and their
+    gradients would otherwise stay in memory.
     """
     if engine.is_last_stage():
         patch_for_good(engine, "loss", None)
@@ -132,8 +133,8 @@ def allow_ddp_over_several_devices() -> None:
 def sum_gradient_norm_once(zero: Any) -> None:
     """Make ZeRO-1 sum the gradient norm over the pipeline stages in a single collective.
 
-    By default ZeRO-1 runs one collective per parameter group, so it hangs if a stage lacks a group. For example, the
-    other stages lack the group of biases when only the last stage trains a bias.
+    By default, ZeRO-1 runs one collective per parameter group, so it hangs if the stages have different numbers of
+    groups. That happens, for example, if biases form a separate group and only the last stage trains a bias.
     """
     from deepspeed.runtime.utils import combine_grad_norm_groups
 

@@ -72,10 +72,11 @@ def zero12_shards(zero: Any) -> Iterator[OptimizerShard]:
 
 
 def zero3_shards(zero: Any, for_writing: bool) -> Iterator[list[OptimizerShard]]:
-    """Yield this rank's fp32 master weights and optimizer state under ZeRO-3, as lists with one entry per sub-group.
+    """Yield this rank's fp32 master weights and optimizer state under ZeRO-3, in lists of `OptimizerShard`s.
 
-    Use each list before requesting the next, because its tensors may then be swapped out to NVMe. With `for_writing`,
-    changes to the master weights are copied to the model's sharded parameters.
+    Each `OptimizerShard` is one of ZeRO-3's sub-groups. Finish with a list before asking for the next list, because the
+    earlier list's tensors may be swapped out to NVMe. If `for_writing` is true, the caller may change the master
+    weights, and the changes are copied to the model's parameters.
     """
     resident = []
     if for_writing:
@@ -107,7 +108,10 @@ def zero3_shards(zero: Any, for_writing: bool) -> Iterator[list[OptimizerShard]]
 
 
 def autotp_slice(layer: Any) -> tuple[int, tuple[int, ...]]:
-    """Return where this rank's slice of an AutoTP layer starts in the split dimension, and the full weight's shape."""
+    """Return (start, full shape) for the weight of a layer that AutoTP has split among the ranks.
+
+    `start` is the index at which this rank's slice begins, along the dimension that is split.
+    """
     return sum(layer._partition_sizes[: layer.tp_index]), tuple(layer._orig_weight_shape)
 
 

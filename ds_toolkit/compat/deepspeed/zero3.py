@@ -112,13 +112,13 @@ def _hold(parameters: list[Any], limit: int) -> None:
 
 @contextmanager
 def gathering_once(engine: nn.Module) -> Iterator[None]:
-    """Keep ZeRO-3's parameters gathered across the micro-batches inside the `with` block.
+    """Keep ZeRO-3's parameters gathered inside the `with` block, so that a step's micro-batches gather them only once.
 
-    A step then gathers the parameters only once. Its last backward pass runs after the block, and releases them.
+    Run the step's last backward pass after the `with` block, so that this pass releases the parameters.
 
-    This has an effect only if the model's size is within both `stage3_max_live_parameters` and
-    `stage3_max_reuse_distance`. Keeping such a model gathered costs little memory, because it is fully gathered at the
-    end of every forward pass anyway.
+    The parameters are kept only for a model no larger than `stage3_max_live_parameters` and
+    `stage3_max_reuse_distance`. That costs little memory, because ZeRO-3 has all of such a model gathered at the end of
+    a forward pass anyway.
     """
     parameters: list[Any] = [parameter for parameter in engine.parameters() if is_sharded(parameter)]
     if parameters:
@@ -142,9 +142,10 @@ def stays_whole(engine: nn.Module) -> bool:
 
 @contextmanager
 def whole_model(engine: nn.Module) -> Iterator[None]:
-    """Keep every ZeRO-3 parameter gathered inside the `with` block, so that ranks may run different numbers of passes.
+    """Keep every ZeRO-3 parameter gathered inside the `with` block, so that a forward pass gathers nothing.
 
-    Use this only inside `outside_training`, which shards the parameters again.
+    The ranks may then run different numbers of forward passes. This function does not shard the parameters again. So
+    use it only inside `with outside_training(...)`, which does that on exit.
     """
     if not any(map(is_sharded, engine.parameters())):
         yield
@@ -170,11 +171,11 @@ def own_part(parameter: Tensor) -> Tensor:
 def outside_training(engine: nn.Module) -> Iterator[None]:
     """Prepare ZeRO-3 for forward passes that have no backward pass, such as evaluation and generation.
 
-    DeepSpeed prefetches parameters in the order in which modules ran in the last pass. That recorded order is discarded
-    before and after the `with` block, because a pass without a backward leaves it incomplete.
+    DeepSpeed records the order in which modules run, and prefetches their parameters in that order in later passes. A
+    pass without a backward leaves the record incomplete, so the record is discarded before and after the `with` block.
 
-    A model within `stage3_max_live_parameters` also stays gathered until the block ends. Otherwise DeepSpeed would
-    gather each parameter again for every generated token.
+    A model no larger than `stage3_max_live_parameters` also stays gathered until the block ends. Otherwise DeepSpeed
+    would gather each parameter again for every generated token.
     """
     parameters: list[Any] = [parameter for parameter in engine.parameters() if is_sharded(parameter)]
     if not parameters:

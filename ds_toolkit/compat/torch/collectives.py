@@ -30,9 +30,10 @@ _POINT_TO_POINT = ("send", "recv_")
 
 @dataclass(frozen=True)
 class Exchange:
-    """The bytes that one rank sent, and the time that it spent, in one collective, send or receive.
+    """One rank's measurement of one collective, send or receive: the bytes that it sent, and the time that it took.
 
-    `channel` names the ranks that take part. All of those ranks record a channel's operations in the same order.
+    `channel` is a string that lists the ranks that took part. These ranks all record the operations of a channel in the
+    same order.
     """
 
     channel: str
@@ -41,16 +42,18 @@ class Exchange:
 
 
 @contextmanager
-def blocking_collectives(synchronise: Callable[[], None], note: Callable[[Exchange], None]) -> Iterator[None]:
-    """Make every collective block until it has finished, and call `note` with its duration and bytes sent."""
+def blocking_collectives(synchronise: Callable[[], None], record: Callable[[Exchange], None]) -> Iterator[None]:
+    """Inside the `with` block, wait for each collective to finish, and pass its duration and size to `record`."""
     with torch.library._scoped_library("c10d", "IMPL") as library:
         for name in (*_ROUNDS, *_POINT_TO_POINT):
             # Every call passes the BackendSelect dispatch key before it reaches gloo or NCCL.
-            library.impl(name, partial(_run, name, synchronise, note), "BackendSelect", with_keyset=True)
+            library.impl(name, partial(_run, name, synchronise, record), "BackendSelect", with_keyset=True)
         yield
 
 
-def _run(name: str, synchronise: Callable[[], None], note: Callable[[Exchange], None], keys: Any, *values: Any) -> Any:
+def _run(
+    name: str, synchronise: Callable[[], None], record: Callable[[Exchange], None], keys: Any, *values: Any
+) -> Any:
     operator = getattr(torch.ops.c10d, name).default
     group_index = [argument.name for argument in operator._schema.arguments].index("process_group")
     group = dist.ProcessGroup.unbox(values[group_index])
@@ -71,9 +74,9 @@ def _run(name: str, synchronise: Callable[[], None], note: Callable[[Exchange], 
     message = max(sum(tensor.nbytes for tensor in argument) for argument in tensors)
     if name in _POINT_TO_POINT:
         ends = sorted((group.rank(), values[group_index + 1]))
-        note(Exchange(f"{members} {ends}", message if name == "send" else 0, seconds))
+        record(Exchange(f"{members} {ends}", message if name == "send" else 0, seconds))
     elif group.size() > 1:
-        note(Exchange(str(members), _ROUNDS[name] * message * (group.size() - 1) // group.size(), seconds))
+        record(Exchange(str(members), _ROUNDS[name] * message * (group.size() - 1) // group.size(), seconds))
     return result
 
 

@@ -24,11 +24,11 @@ def _current_settings() -> str:
     return next((os.environ[name] for name in _VARIABLES if name in os.environ), "")
 
 
-def _add_setting(setting: str, unless: tuple[str, ...]) -> None:
-    """Add an allocator setting, unless the user has set one of the options in `unless`."""
+def _add_setting(setting: str, conflicting_options: tuple[str, ...]) -> None:
+    """Add a setting to torch's allocator, unless the user has set one of the `conflicting_options`."""
     current = _current_settings()
     chosen = ",".join([current, *(os.environ.get(name, "") for name in _VARIABLES)])
-    if not any(option in chosen for option in unless):
+    if not any(option in chosen for option in conflicting_options):
         # Each call resets some of the options that it omits, so the current settings are passed again.
         torch._C._accelerator_setAllocatorSettings(f"{current},{setting}".lstrip(","))
 
@@ -48,7 +48,7 @@ def supports_expandable_segments(gpu: torch.device) -> bool:
 def use_expandable_segments(gpu: torch.device) -> None:
     """Let the CUDA allocator grow its segments, because micro-batches of varying shapes fragment fixed-size ones."""
     if supports_expandable_segments(gpu):
-        _add_setting("expandable_segments:True", unless=_FRAGMENTATION_OPTIONS)
+        _add_setting("expandable_segments:True", conflicting_options=_FRAGMENTATION_OPTIONS)
 
 
 def can_pin_exact_sizes(offloads_activations: bool) -> bool:
@@ -64,10 +64,9 @@ def pin_exact_sizes() -> None:
     """Make torch allocate pinned buffers above 1 MiB at their exact size, and never cache them.
 
     By default, torch rounds each buffer up to a power of two and never releases it. That wastes much memory under
-    ZeRO's offload, which pins whole partitions.
-
-    torch's other option for this, `pinned_max_round_threshold_mb`, is unsafe: it caches an exact-size buffer under its
-    rounded size, and may then hand the buffer out for a larger request. This function's setting is never undone,
-    because undoing it has the same danger.
+    ZeRO's offload, which pins whole partitions. The setting lasts until the process ends.
     """
-    _add_setting("pinned_max_cached_size_mb:1", unless=("pinned_max_cached_size_mb",))
+    # `pinned_max_round_threshold_mb` would be unsafe. With that option, torch caches an exact-size buffer under its
+    # rounded size, and may later return the buffer for a request that is too large for it. Undoing the setting below
+    # would have the same danger, so it is never undone.
+    _add_setting("pinned_max_cached_size_mb:1", conflicting_options=("pinned_max_cached_size_mb",))

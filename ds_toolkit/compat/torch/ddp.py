@@ -1,8 +1,11 @@
 """Keep one copy of the gradients under DDP, instead of one in `.grad` and one in DDP's buckets.
 
-DDP's `gradient_as_bucket_view` moves a gradient into its bucket only in the backward pass that all-reduces, so the
-option saves nothing during gradient accumulation. Here, a hook moves each gradient into its bucket as soon as it
-exists. A parameter that gets no gradient in a step keeps `grad = None`, so the optimizer skips it as in one process.
+DDP's option `gradient_as_bucket_view` is not enough under gradient accumulation, because it moves gradients into the
+buckets only in a step's last backward pass. This module adds a hook that moves each gradient in the first backward
+pass.
+
+A parameter that gets no gradient in a step keeps `grad = None`. The optimizer then skips the parameter, as it would
+without DDP.
 """
 
 import weakref

@@ -1,11 +1,7 @@
 """Make the grouped matrix product of a mixture of experts follow autocast.
 
-Without this patch, experts with fp32 weights would compute in fp32, because torch has no autocast rule for `grouped_mm`
-and transformers casts the input to the weights' dtype.
-
-Casting the weights is safe, because every implementation takes bf16 and fp16. On CUDA, bf16 on sm90 and sm100 runs as
-one kernel, and anything else as one product per expert. On GPUs older than Ampere, transformers runs that loop over the
-experts itself.
+torch has no autocast rule for `grouped_mm`, and transformers casts the product's input to the weights' dtype. So
+without this patch, experts with fp32 weights would compute in fp32 even under autocast.
 """
 
 from typing import Any
@@ -27,5 +23,8 @@ def autocast_grouped_products() -> None:
 def _grouped_mm(input: Tensor, weight: Tensor, offs: Tensor) -> Any:
     device = weight.device.type
     if weight.dtype != torch.float64 and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        # The cast is safe, because every implementation takes bf16 and fp16. On sm90 and sm100, torch runs a bf16
+        # product as one kernel. In other cases on CUDA, torch runs one product per expert. On GPUs older than Ampere,
+        # transformers runs that loop over the experts itself.
         weight = weight.to(torch.get_autocast_dtype(device))
     return _stock_grouped_mm(input, weight, offs)

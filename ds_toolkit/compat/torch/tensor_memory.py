@@ -22,7 +22,8 @@ def storages(tensors: Iterable[Tensor]) -> dict[int, int]:
 class TensorLedger(TorchDispatchMode):
     """A dispatch mode that measures the peak memory of CPU tensors. It slows every operator.
 
-    It records each storage that an operator returns, and later that storage's release.
+    The mode adds a storage's size to a running total when an operator first returns the storage. It subtracts the size
+    when the storage is freed.
     """
 
     def __init__(self) -> None:
@@ -68,7 +69,10 @@ class TensorLedger(TorchDispatchMode):
         self._first_counted = max(0, len(self._entries) - 1)
 
     def peak_bytes(self, without: Container[int]) -> int:
-        """Return the peak memory of CPU tensors since `restart_peak`, excluding storages whose `id` is in `without`."""
+        """Return the peak memory of CPU tensors since `restart_peak`.
+
+        To leave some storages out of the count, pass their `id`s as the argument `without`.
+        """
         left_out = {serial for key, serial in list(self._live.items()) if key in without}
         totals = list(accumulate(0 if serial in left_out else size for serial, size in self._entries))
         return max(totals[self._first_counted :], default=0)

@@ -28,8 +28,8 @@ def switch_attention(model: Any, old: str, new: str) -> None:
 def with_key_value_groups(layer: Any, groups: int) -> AbstractContextManager[Any]:
     """Temporarily set an attention layer's `num_key_value_groups`, the number of query heads that share each key head.
 
-    transformers' SDPA function reads this attribute. It is created if the layer lacks it, as a layer without
-    grouped-query attention may.
+    transformers' SDPA function reads this attribute. Some layers without grouped-query attention lack the attribute, so
+    it is created if necessary.
     """
     return patch.object(layer, "num_key_value_groups", groups, create=True)
 

@@ -24,11 +24,13 @@ def names_loaded_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
 
 @contextmanager
 def catching_rounded_values(names: Collection[str]) -> Iterator[dict[str, Tensor]]:
-    """Yield a dictionary that collects fp32 copies of the parameters in `names`, if loading under ZeRO-3 rounds them.
+    """Save fp32 copies of parameters that `from_pretrained` rounds to half precision under ZeRO-3.
 
-    The copies have the values from the model's files. They are needed because DeepSpeed builds a parameter in fp32 only
-    if the model's class lists it as an fp32 module and parameters are not offloaded. All ranks must enter the `with`
-    block, because rank 0 broadcasts the copies at its end.
+    Load the model inside the `with` block. The yielded dictionary gets the files' values for each parameter in `names`
+    that was rounded. All ranks must enter the block, because rank 0 broadcasts the copies at its end.
+
+    DeepSpeed rounds a parameter unless the model's class lists it among its fp32 modules. With parameter offload,
+    DeepSpeed rounds the listed parameters too.
     """
     load, values = nn.Module._load_from_state_dict, dict[str, Tensor]()
 

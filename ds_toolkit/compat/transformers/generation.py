@@ -13,10 +13,11 @@ def fill_generation_defaults(config: Any) -> None:
 
 
 def continuing(model: Any) -> AbstractContextManager[Any]:
-    """Tell the model that every forward pass inside the `with` block decodes one token, and none reads a prompt.
+    """Let a call of `generate` inside the `with` block continue from the cache of an earlier call.
 
-    `generate` treats the first pass of each call as the prompt's. Mamba would then multiply the one new token by the
-    attention mask of the whole sequence.
+    `generate` normally tells the model that a call's first forward pass reads the whole prompt. When generation
+    continues, that pass has only one new token. Mamba would then wrongly multiply this token by the attention mask of
+    the whole sequence. This patch marks every pass as a later pass.
     """
     prepare = model.prepare_inputs_for_generation
 

@@ -17,9 +17,10 @@ from ds_toolkit.compat.patching import patch_for_good, patched
 def one_weight_at_a_time(prepare: Callable[[Any], None], receive: Callable[[Any, str], None]) -> Iterator[None]:
     """Make `from_pretrained` read its tensors one by one, so that each can be quantised before the next is read.
 
-    `prepare` is called with the model while the model is still on the meta device. `receive` is called after each
-    tensor loads, with the model and the tensor's name. transformers' own quantisation is not used, because it skips
-    experts, and under ZeRO-3 loads the whole model on every rank.
+    `prepare(model)` is called before any tensor loads. `receive(model, name)` is called after each tensor loads.
+
+    transformers' own quantisation is not used, because it skips experts. Under ZeRO-3, it also loads the whole model on
+    every rank.
     """
     load, place = modeling_utils.convert_and_load_state_dict_in_model, core_model_loading.set_param_for_module
 
@@ -49,9 +50,9 @@ def mark_as_loaded(module: Any, parameter: Any) -> None:
 
 
 def sparing_sharded_layers() -> AbstractContextManager[None]:
-    """Keep transformers from initialising a layer that has already been loaded, and sharded by ZeRO-3.
+    """Keep `from_pretrained` from initialising a layer whose weights are already loaded and sharded by ZeRO-3.
 
-    transformers would otherwise try to, although the tensors of a sharded layer look empty.
+    transformers would otherwise run its initialisation on the layer's tensors, which look empty while they are sharded.
     """
     initialise = PreTrainedModel._initialize_weights
 

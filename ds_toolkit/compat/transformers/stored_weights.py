@@ -19,12 +19,12 @@ from ds_toolkit.compat.patching import patched
 
 
 def as_transformers_loads(
-    model: Any, readers: Mapping[str, Callable[[], Tensor]], only: Collection[str] | None = None
+    model: Any, readers: Mapping[str, Callable[[], Tensor]], wanted_names: Collection[str] | None = None
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yield stored tensors one at a time, renamed and fused as `from_pretrained` does it for this model.
+    """Yield (name, tensor) for each stored tensor, renamed and fused as `from_pretrained` would do for this model.
 
     `readers` maps each key in the files to a function that reads the tensor. A key that matches nothing in the model
-    keeps its name. If `only` is given, tensors whose names in the model are not in it are never read.
+    keeps its name. To read only some tensors, give their names in the model as `wanted_names`.
     """
     transforms, places, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
@@ -35,21 +35,24 @@ def as_transformers_loads(
         name, pattern = rename_source_key(key, renamings, converters, prefix, places)
         if name not in places:
             name, pattern = key, None
-        if only is not None and name not in only:
+        if wanted_names is not None and name not in wanted_names:
             continue
         if pattern is None:
             yield name, readers[key]()
-            continue
-        if name not in conversions:
-            conversions[name] = copy.deepcopy(by_pattern[pattern])
-        conversions[name].add_tensor(name, key, pattern, readers[key])
+        else:
+            if name not in conversions:
+                conversions[name] = copy.deepcopy(by_pattern[pattern])
+            conversions[name].add_tensor(name, key, pattern, readers[key])
     for first_name, conversion in conversions.items():
         for name, tensor in conversion.convert(first_name, model=model, config=model.config).items():
             yield name, tensor[0] if isinstance(tensor, list) else tensor
 
 
 def as_peft_loads(model: Any, stored: Mapping[str, Tensor], adapter: str) -> dict[str, Tensor]:
-    """Return an adapter file's tensors under the names that peft would load them into. The model is not changed."""
+    """Rename the tensors of an adapter's file to their names in the model, as peft does when it loads the file.
+
+    Return the renamed tensors. The model is not changed.
+    """
     load = MagicMock()
     with patched(model, "load_state_dict", load):
         set_peft_model_state_dict(model, dict(stored), adapter_name=adapter)

@@ -18,11 +18,12 @@ def forbid_data_parallel(arguments: TrainingArguments) -> None:
 
 
 class OpenTrainer(Trainer, ABC):
-    """A Hugging Face Trainer that leaves the loop over an epoch's steps to a subclass.
+    """A Hugging Face Trainer whose subclass supplies the loop over an epoch's steps.
 
-    It also keeps the DeepSpeed or DDP engine from one `train` call to the next. The Trainer's own loop is replaced
-    because it cannot repeat a step, and because its checkpoints are pickles that load only under the same strategy and
-    number of ranks.
+    The Trainer's own loop is replaced for two reasons. That loop cannot repeat a step. Also, its checkpoints are
+    pickles that load only with the same strategy and number of ranks.
+
+    This class also keeps the DeepSpeed or DDP engine from one `train` call to the next.
     """
 
     # Whether an earlier `train` call has built the engine and the optimizer.
@@ -47,7 +48,7 @@ class OpenTrainer(Trainer, ABC):
 
     @abstractmethod
     def train_epoch(self, loader: Any, epochs_done: int) -> None:
-        """Train for one epoch. `epochs_done` counts only the epochs of the current `train` call."""
+        """Train for one epoch. `epochs_done` is the number of epochs that the current `train` call has finished."""
 
     @abstractmethod
     def load_best_weights(self) -> None:

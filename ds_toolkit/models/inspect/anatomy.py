@@ -1,11 +1,12 @@
 """Trace one forward pass to find a model's blocks, the modules around them, and the tensors passed between them.
 
 The trace works for any architecture. It divides the pass into segments: segment i runs from the entry of block i to the
-entry of block i + 1. The first segment also includes everything before the blocks, and the last segment everything
+entry of block i + 1. The first segment also includes everything before the blocks. The last segment includes everything
 after them.
 
-The autograd graph then shows which weights each segment needs. It also shows where a pipeline stage can start: at a
-segment that gets everything from earlier segments through its block's arguments.
+The autograd graph then shows which weights each segment needs. The graph also shows where the model can be cut into
+pipeline stages. A cut before a block is possible if earlier results reach later segments only through that block's
+arguments.
 """
 
 from collections import Counter
@@ -32,7 +33,11 @@ _TRACED_TOKENS, _FEW_TOKENS, _LARGE_MODEL = 32, 8, 10**10
 
 
 class TypicalRow(NamedTuple):
-    """The token counts of a typical training row: in its source, in its target, and at positions with a loss."""
+    """The token counts of a typical training row.
+
+    `source` and `target` are the lengths of the row's input and output. `supervised` counts the tokens that have a
+    loss.
+    """
 
     source: float = 1.0
     target: float = 1.0
@@ -99,7 +104,7 @@ class Anatomy:
 
 
 def owning_part(name: str, parts: Iterable[str]) -> str:
-    """Return the innermost of the module paths in `parts` that contains the parameter called `name`."""
+    """Return the path of the innermost module that contains the parameter `name`, among the module paths `parts`."""
     return max((part for part in parts if not part or name.startswith(part + ".")), key=len)
 
 
@@ -136,11 +141,11 @@ def trace_anatomy(model: Any, row: TypicalRow) -> Anatomy:
         for part in {part_of[names[leaf]] for leaf in leaves if leaf in names}:
             if part not in position:
                 blocks[index].surroundings.add(part)
-                continue
-            # This segment uses another block's weights, so the two blocks must be on the same stage.
-            low, high = sorted((position[part], index))
-            for block in blocks[low + 1 : high + 1]:
-                block.can_start_stage = False
+            else:
+                # This segment uses another block's weights, so the two blocks must be on the same stage.
+                low, high = sorted((position[part], index))
+                for block in blocks[low + 1 : high + 1]:
+                    block.can_start_stage = False
     used = {part for block in blocks for part in block.surroundings}
     blocks[0].surroundings |= parts.keys() - used - position.keys()
     everywhere = {part for part in used if part not in called or any(model.get_submodule(part).children())}
@@ -155,7 +160,7 @@ def _unsplittable(model: nn.Module, reason: str) -> UserError:
 def _find_blocks(model: Any, inputs: dict[str, Any]) -> tuple[list[Block], set[str]]:
     """Run the model, and return its transformer blocks and the paths of all modules that ran.
 
-    A block is a member of an `nn.ModuleList` that runs and is not nested inside another such list.
+    The blocks are the members of the outermost `nn.ModuleList`s. A list whose members do not run is ignored.
     """
     calls: list[str] = []
     with ExitStack() as hooks, torch.no_grad(), CountedProducts():

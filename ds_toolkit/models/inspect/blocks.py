@@ -19,8 +19,9 @@ def stacks_of(model: nn.Module) -> dict[str, nn.ModuleList]:
 def blocks_of(model: nn.Module) -> list[nn.Module]:
     """Return the model's transformer blocks. A model that is not built on transformers has none.
 
-    A block is a member of an outermost `nn.ModuleList` that is a `GradientCheckpointingLayer`, or whose class is in
-    `_no_split_modules`. Only these members count, because the model is known to call them as a whole.
+    The candidates are the members of the model's outermost `nn.ModuleList`s. A candidate counts if it is a
+    `GradientCheckpointingLayer`, or if its class is in `_no_split_modules`. Other candidates do not count, because the
+    model might call their submodules directly.
     """
     parts = (module for module in model.modules() if isinstance(module, PreTrainedModel))
     unsplit = {name for part in parts for name in unsplit_class_names(part) or ()}

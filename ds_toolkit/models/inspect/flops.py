@@ -15,9 +15,11 @@ _TRACED_SIZES = ((2, 2), (4, 2), (8, 2), (2, 4), (2, 8), (4, 4))
 def forward_flops(meta_model: Any, sizes: NDArray[np.int64], supervised: NDArray[np.int64]) -> NDArray[np.float64]:
     """Return the FLOPs of each row's forward pass.
 
-    `sizes` has each row's source and target length, and `supervised` has its number of tokens with a loss. The FLOPs
-    are a quadratic function of the lengths, so they are extrapolated from a few short forward passes. Those passes
-    replace the meta model's parameters, so do not use the model afterwards.
+    `sizes` gives each row's source length and target length. `supervised` gives each row's number of tokens with a
+    loss.
+
+    The FLOPs are a quadratic function of the lengths, so they are extrapolated from a few short forward passes. This
+    function replaces the parameters of `meta_model` with zeros, so do not use that model afterwards.
     """
     fill_with_zeros(meta_model)
     has_target = has_second_stack(meta_model)

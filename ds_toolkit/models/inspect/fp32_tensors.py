@@ -66,10 +66,10 @@ def remember_unrounded(parameter: Tensor, values: Tensor) -> None:
 
 
 def take_unrounded(tensor: Tensor) -> Tensor | None:
-    """Return a tensor's unsharded values from before any rounding to half precision, or None if they are unknown.
+    """Return a tensor's full-precision, unsharded values, or None if they are unknown.
 
-    Values that `remember_unrounded` attached to the tensor are removed from it. Call this before DeepSpeed casts the
-    tensor.
+    If `remember_unrounded` attached values to the tensor, those values are returned and removed from it. Otherwise an
+    unsharded fp32 tensor gives its own data, so call this function before DeepSpeed casts the tensor.
     """
     values: Tensor | None = vars(tensor).pop(_UNROUNDED, None)
     # The remembered values are stale if the embeddings were resized after loading.

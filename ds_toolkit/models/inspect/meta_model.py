@@ -44,7 +44,7 @@ def without_cache(model: Any) -> dict[str, bool]:
 def has_second_stack(model: Any) -> bool:
     """Whether the model takes `decoder_input_ids`, as an encoder-decoder that generates text does.
 
-    For an encoder-decoder classifier this is False, because the classifier derives its decoder's inputs by itself.
+    An encoder-decoder classifier does not count, because it derives its decoder's inputs from `input_ids`.
     """
     return bool(model.config.is_encoder_decoder and model.can_generate())
 

@@ -18,10 +18,11 @@ _PROJECTOR = re.compile("merger|projector|connector")
 
 
 def vision_parts(model: Any) -> tuple[list[str], list[str]]:
-    """Return two lists of paths: one for the vision tower's submodules and parameters, and one for the projector's.
+    """Return (tower paths, projector paths): the paths of the submodules and parameters of these two parts.
 
-    Everything outside the tower and the language model counts as the projector. So does a child of the tower whose name
-    contains "merger", "projector" or "connector".
+    The projector is taken to be everything outside the vision tower and the language model. Some models keep the
+    projector inside the tower, so a child of the tower also counts as the projector if its name contains "merger",
+    "projector" or "connector".
     """
     paths = {module: path for path, module in model.named_modules()}
     # transformers returns the model itself for a part that it does not find.
@@ -81,10 +82,9 @@ def tower_calls(meta_model: Any, inputs: dict[str, Any]) -> int:
 
 
 def tokens_per_value(model: Any, settings: ImageSettings) -> float:
-    """Estimate how many text tokens cost as much compute as one pixel value costs in the vision tower.
+    """Return the vision tower's compute for one pixel value, divided by the language model's compute for one token.
 
-    The estimate assumes that the compute of the tower, and of the language model, is proportional to the number of
-    weights in its matrix products.
+    This ratio is an estimate. It assumes that each part's compute is proportional to the size of its weight matrices.
     """
 
     def products(part: nn.Module) -> list[torch.Size]:

@@ -39,7 +39,8 @@ Model = PreTrainedModel | PeftModel
 def write_random_weights(source: ModelSource, settings: Settings, folder: Path) -> None:
     """Initialise a model with random weights, and save it to `folder`, from which the run then loads it.
 
-    The detour through files is needed because weights that are initialised in shards would depend on the strategy.
+    Loading from files gives every strategy the same weights. If ZeRO-3 initialised each shard separately, the weights
+    would differ from those of other strategies.
     """
     set_seed(settings.seed)
     trusted = settings.trust_remote_code
@@ -57,8 +58,8 @@ def build_model(
 ) -> Model:
     """Load the model, and prepare it for training.
 
-    Under an active ZeRO-3 config, transformers shards each weight as it loads. `absent_blocks` are the paths of the
-    blocks that are not loaded, whose weights stay on the meta device.
+    Under an active ZeRO-3 config, transformers shards each weight as it loads. A pipeline stage passes the paths of
+    other stages' blocks as `absent_blocks`. Those blocks are not loaded, and stay on the meta device.
     """
     assert source.weights
     has_adapter = bool(source.adapter or settings.lora_rank)
@@ -70,22 +71,22 @@ def build_model(
     dtype = "auto" if as_stored else DTYPES[settings.precision if low_precision else "fp32"]
     model, new_layers = load(source, settings, dtype, absent_blocks, device)
     if new_layers and source.head is not Head.NONE and not source.adapter:
-        _require_trainable(model, new_layers, source, only_runs=settings.do_train is False or as_stored)
+        _require_trainable(model, new_layers, source, is_inference=settings.do_train is False or as_stored)
         notify(f"Starting from random weights in {first_few(new_layers, 4)}.")
     grew = _grow_embeddings(model, source.vocabulary)
     set_seed(settings.seed)
     return _prepare_for_training(model, source, settings, grew, new_layers, engine_keeps_masters, as_stored)
 
 
-def _require_trainable(model: Any, new_layers: Sequence[str], source: ModelSource, only_runs: bool) -> None:
-    """Refuse a model whose files lack the weights of a layer that it needs. `new_layers` are the missing layers.
+def _require_trainable(model: Any, new_layers: Sequence[str], source: ModelSource, is_inference: bool) -> None:
+    """Refuse a model whose files lack weights that the run needs. `new_layers` lists the layers without weights.
 
-    If the model `only_runs` and is not trained, no layer may be missing. A language model that is trained may lack only
-    layers outside its body, such as the head.
+    For inference, every layer needs weights. For training a language model, only the layers of its body need weights,
+    so the head may be new. For training any other model, nothing is refused.
     """
     in_body = [name for name in new_layers if name.startswith(f"{model.base_model_prefix}.")]
     required = in_body if source.head.generates else []
-    if lacking := new_layers if only_runs else required:
+    if lacking := new_layers if is_inference else required:
         raise UserError(
             f"{source.weights} has no weights for {first_few(lacking, 4)}, so the model would compute with random "
             "ones. Check that its files are complete, and that it was saved for this task."
@@ -118,9 +119,9 @@ def _prepare_for_training(
     engine_keeps_masters: bool = False,
     as_stored: bool = False,
 ) -> Model:
-    """Freeze the weights that the flags name, and add any adapter and any sentence-transformers pooling layers.
+    """Freeze weights as the flags ask, and add the model's adapter and sentence-transformers layers, if it has any.
 
-    If `source.weights` is None, no weights are read from files.
+    If `source.weights` is None, the adapter and the layers are built without reading their weights from files.
     """
     if settings.freeze_embeddings:
         for module in model.modules():

@@ -76,9 +76,10 @@ def add_lora(
 def _default_targets(model: Any, settings: ModelSettings) -> Any:
     """Return LoRA's default `target_modules`: every linear layer that the model calls as a module, except the head.
 
-    The result is peft's "all-linear" where possible, and otherwise a list of paths. In some model families,
-    "all-linear" includes the experts. So the list is also used if the experts must be left out: they support neither
-    LoRA dropout nor DoRA, and --lora_target_parameters may name them already.
+    The result is peft's shorthand "all-linear" if that selects the right layers, and otherwise a list of paths.
+
+    In some mixtures of experts, "all-linear" also selects the experts. That is wrong with LoRA dropout or DoRA, because
+    the experts support neither. It is also wrong with --lora_target_parameters, which may name the experts already.
     """
     unfit = ("dt_proj", "out_proj") if model.config.model_type in _MAMBA_TYPES else ("dt_proj",)
     layers = {path: layer for path, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
@@ -91,9 +92,11 @@ def _default_targets(model: Any, settings: ModelSettings) -> Any:
 
 
 def _require_trainable(model: Any, names: list[str]) -> None:
-    """Refuse an entry of --lora_modules_to_save that matches no layer, or whose layer cannot be trained and merged.
+    """Check each entry of --lora_modules_to_save, the layers to train in full, and raise a `UserError` for a bad one.
 
-    peft itself would silently ignore an entry that matches no layer.
+    An entry must match a layer, because peft would silently ignore it otherwise. The layer must not be stored in 4
+    bits. In an encoder-decoder, the layer must not share the embeddings' weight, because a trained copy could not be
+    merged.
     """
     for name in names:
         modules = [module for path, module in model.named_modules() if path.endswith(name)]
@@ -114,9 +117,11 @@ def _require_trainable(model: Any, names: list[str]) -> None:
 
 
 def note_coverage(adapted: Any, settings: ModelSettings) -> None:
-    """Warn the user of LoRA targets that match no layer, experts without an adapter, and embeddings being untied.
+    """Warn the user if a new LoRA adapter may not do what the user expects.
 
-    peft itself silently ignores a target that matches no layer, as long as another target matches.
+    There are three warnings. A target matches no layer, which peft silently ignores if another target matches. The
+    experts of a mixture of experts have no adapter. The adapter trains the embeddings and the output head separately,
+    although the model ties them.
     """
     tuners = {path: module for path, module in adapted.named_modules() if isinstance(module, BaseTunerLayer)}
     paths = [

@@ -51,13 +51,11 @@ def load(
     loader = without_blocks(type(meta), list(absent_blocks)) if absent_blocks else source.auto_class
     # An adapter that has no head was trained with the base's head, so that head must load.
     hides_head = source.replaces_head or (adapter and meta is not None and brings_head(adapter, label_layer(meta)))
-    replaced, head = [], None
-    if meta is not None and hides_head:
-        head = label_layer(meta)
+    head = label_layer(meta) if meta is not None and hides_head else None
+    if head:
         # Skip the stored head, which may have another size. `key_mapping` is for ZeRO-3's loader, and
         # `ignore_mismatched_sizes` is for the ordinary loader.
         options |= {"key_mapping": {rf"^{re.escape(head)}\.": "replaced."}, "ignore_mismatched_sizes": True}
-        replaced = [f"{head}.weight"]
     # A text-only class that loads a multimodal checkpoint needs the text config.
     is_text_side = absent_blocks and meta is not None and type(meta.config) is not type(source.config)
     config = source.config.get_text_config() if is_text_side else source.config
@@ -102,6 +100,7 @@ def load(
         raise UserError(f"{source.weights} has {unfit[0]} in another shape than its config says. Check the model.")
     for name, values in unrounded.items():
         remember_unrounded(model.get_parameter(name), values)
+    replaced = [f"{head}.weight"] if head else []
     new_layers = _draw_missing_layers(model, {*report["missing_keys"], *replaced}, settings.seed)
     if quantiser:
         quantiser.finish(model)
@@ -129,10 +128,10 @@ def load(
 def _stepwise(
     source: ModelSource, quantiser: Quantiser | None, dtype: Any, fp32_names: Collection[str]
 ) -> AbstractContextManager[None]:
-    """Return a context in which `from_pretrained` quantises and shards each weight before it reads the next weight.
+    """Return a context in which `from_pretrained` finishes each weight before it reads the next weight.
 
-    Weights are quantised only if there is a `quantiser`, and sharded only under ZeRO-3. For the parameters in
-    `fp32_names`, the values from before the cast to `dtype` are kept too.
+    A weight is quantised if there is a `quantiser`. Under ZeRO-3, it is then sharded. If a parameter in `fp32_names` is
+    cast to `dtype`, a copy of its original values is attached to it.
     """
     # The dtype may be a string, because saving a config converts it.
     stored = str(source.config.dtype or source.config.get_text_config().dtype or "float32")

@@ -43,9 +43,11 @@ def require_same_base(adapter: str, base: str, recorded: str | None) -> None:
 
 
 def record_loaded_base(adapter_config: Any, base: str) -> None:
-    """Set an adapter config's `revision` to identify the base model at `base`, which the user has loaded in Python.
+    """Record in an adapter's config which base weights the user has loaded in Python.
 
-    If the config already has a `revision`, it is kept. If that value is a checksum, the base model must match it.
+    `base` is the base model's folder or hub name. The config's `revision` is set to the folder's checksum, or to the
+    hub commit. An existing `revision` is never replaced. If it is a checksum that differs from the folder's, a
+    `UserError` is raised.
     """
     require_same_base("The adapter", base, adapter_config.revision)
     if adapter_config.revision is None and os.path.isdir(base):

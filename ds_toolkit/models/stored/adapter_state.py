@@ -60,10 +60,10 @@ def read_adapter(model: Any, name: str) -> dict[str, Tensor]:
 
 
 def inherit(model: nn.Module, stored: dict[str, Tensor]) -> None:
-    """Remember the tensors from an adapter's file that this run does not train, so that they can be saved again.
+    """Keep copies of a loaded adapter's frozen tensors, such as embeddings, so that they can be saved with it again.
 
-    Embeddings are an example. The file's values are copied, because the model may have only half-precision versions.
-    Only rank 0 keeps the copies, because only rank 0 saves.
+    `stored` has the tensors of the adapter's file. The copies are taken from there, because the model's own tensors may
+    have been rounded to half precision. Only rank 0 keeps the copies, because only rank 0 saves.
     """
     if not dist.is_initialized() or dist.get_rank() == 0:
         state, trained = model.state_dict(keep_vars=True), adapter_tensors(model)

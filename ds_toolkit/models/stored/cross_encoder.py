@@ -34,9 +34,9 @@ def set_activation(config: Any, activation: str) -> None:
 
 
 def describe(folder: Path, config: Any, tokenizer: Any) -> None:
-    """Write the files that make sentence-transformers' `CrossEncoder` put --source_prefix before each input.
+    """Write sentence-transformers' config files for a classifier that was trained with --source_prefix.
 
-    If the classifier was trained without a prefix, nothing is written.
+    The files make `CrossEncoder` put the same prefix before each input. Without a prefix, nothing is written.
     """
     if prefix := StoredInputs.of(tokenizer, config, Head.CLASSIFIER).source_prefix:
         files = {

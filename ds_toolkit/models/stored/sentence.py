@@ -104,10 +104,10 @@ class SentenceRecipe:
         return {"query": query, "document": document, "default": default}
 
     def with_prompts(self, prefix: str | None) -> "SentenceRecipe":
-        """Return a copy of these settings in which `SentenceTransformer` will find the prompts that training uses.
+        """Return a copy of these settings, with the prompts that training uses stored for `SentenceTransformer`.
 
-        The prompts are stored under the names that `encode`, `encode_query` and `encode_document` look up. If `prefix`
-        is given, it becomes the prompt of all three methods.
+        `encode_query` and `encode_document` then put the same text before an input as training did. If `prefix` is
+        given, it replaces the model's prompts, for `encode` too.
         """
         stored, changes = self.model_settings.get("prompts") or {}, dict[str, Any]()
         if prefix is None:
@@ -146,7 +146,10 @@ class SentenceRecipe:
 
 
 def classes_in(name: str, revision: str | None = None) -> tuple[str, ...]:
-    """Return the class labels of a stored model's softmax-loss classifier, if the model has one."""
+    """Return the class labels of an embedding model that was trained to classify text pairs with the softmax loss.
+
+    `name` is the model's folder or hub name. For any other model, the tuple is empty.
+    """
     return tuple(read_model_json(name, _CLASSES, revision) or ())
 
 
@@ -188,13 +191,14 @@ class SentenceHead(nn.Module):
         return head
 
     def forward(self, states: list[Tensor], masks: list[Tensor], order: Tensor, pairs: Tensor) -> dict[str, Tensor]:
-        """Pool the encoder's hidden `states` into one embedding per text. `masks` mark the tokens to pool.
+        """Pool the encoder's hidden states into one embedding per text.
 
-        `states` and `masks` have one entry for each separately padded group of texts. The embeddings of all groups are
-        concatenated and reordered by `order`, and returned as "embeddings", of shape (texts, width).
+        The texts come in groups that were padded separately. For each group, `states` has the hidden states and `masks`
+        marks the tokens to pool. The groups' embeddings are concatenated, and then indexed by `order`. The result's
+        "embeddings" has the shape (texts, width).
 
-        If the head has a classifier of text pairs, the result also has its "logits". `pairs`, of shape (2, rows), gives
-        the indices in "embeddings" of each row's first and second text.
+        If this head classifies pairs of texts, the result also has "logits". The two texts of row i are then
+        `embeddings[pairs[0, i]]` and `embeddings[pairs[1, i]]`.
         """
         pooled = [
             self.layers({"token_embeddings": column, "attention_mask": mask})["sentence_embedding"]
