@@ -51,7 +51,7 @@ def run(context: RunContext) -> dict[str, Any]:
             _push(context, repository, folder, done)
             return done.scores
         trainer, forecast = open_trainer(context, job, cleanup, predicts=True, on_resolved=recovery.follow)
-        recovery.attach(trainer.runner, trainer.checkpointer, forecast.longest_row if forecast else None)
+        recovery.attach(trainer, forecast.longest_row if forecast else None)
         trainer.recoveries = recovery.entries
         header = overview.header(trainer) | (forecast.facts() if forecast else {})
         if job.train is not None:

@@ -86,7 +86,6 @@ class _Profiler(TrainerCallback):
 
     def on_step_end(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
         seconds, step = self._now() - self._started, self.trainer.meter.step
-        assert step is not None
         self._watch.close()
         if state.global_step - 1 in self.timed:
             self.seconds.append(seconds)
