@@ -213,8 +213,8 @@ def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
 def _is_always_split(file: TextFile, header_index: int, separator: str) -> bool:
     """Return whether `separator` splits every row below the header into the same number of cells, at least two.
 
-    The caller asks this when the header has only one name. True means that the table has several columns, and that the
-    header lacks a name. The answer is False if a space ever follows the separator, because that suggests prose.
+    This recognises a table with several columns whose header names only one of them. The answer is False if a space
+    ever follows the separator, because that suggests prose.
     """
     widths = Counter[int]()
     for cells in _rows(_below(file, header_index), separator):

@@ -114,7 +114,10 @@ class Scores(NamedTuple):
         return self.sums - self.reference
 
     def is_positive(self, gaps: Tensor) -> Tensor:
-        """Whether each row's difference of log-probabilities in `gaps` exceeds zero by more than rounding error."""
+        """Return, for each row, whether its value in `gaps` is above zero by more than rounding error.
+
+        A gap is a difference of log-probabilities, such as the chosen answer's log-ratio minus the rejected answer's.
+        """
         return gaps > _TIE * self.reference.abs().sum(dim=1)
 
 
