@@ -38,6 +38,8 @@ def built(folder, **flags):
 @pytest.mark.parametrize(
     "form", [four_bit.Format((130, 260)), four_bit.Format((7, 9), "fp4", is_nested=False), four_bit.Format((3, 8, 24))]
 )
+# bitsandbytes would spend 20 seconds compiling its fallback for the odd shape.
+@torch.compiler.set_stance("force_eager")
 def test_the_values_are_bitsandbytes(form, dtype):
     weight = torch.randn(form.shape)
     stored = four_bit.quantise(weight, form, dtype)
