@@ -31,19 +31,26 @@ class CompletionsReport(TrainerCallback):
     def on_train_begin(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
         self._last_groups: list[list[dict[str, Any]]] = []
         if self.folder and (self.folder / COMPLETIONS).exists():
-            _truncate_after(self.folder / COMPLETIONS, state.global_step)
+            # A failed write may have left some of the last step's lines. Remove them, to write the step whole.
+            last_whole_step = state.global_step - 1 if self.source.unwritten_completions else state.global_step
+            _truncate_after(self.folder / COMPLETIONS, last_whole_step)
+        self._write()
 
     def on_step_end(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
         if self.source.groups is None:
             return
         self._last_groups = self._lines(state.global_step)
-        if self.folder:
+        self.source.unwritten_completions = "".join(json_line(line) for group in self._last_groups for line in group)
+        self._write()
+
+    def _write(self) -> None:
+        if self.folder and self.source.unwritten_completions:
             with (
                 writing("the completions", self.folder),
                 (self.folder / COMPLETIONS).open("a", encoding="utf-8") as file,
             ):
-                for group in self._last_groups:
-                    file.writelines(map(json_line, group))
+                file.write(self.source.unwritten_completions)
+        self.source.unwritten_completions = ""
 
     def _lines(self, step: int) -> list[list[dict[str, Any]]]:
         """Return the step's entries for completions.jsonl: for each prompt, a list with one dict per completion."""

@@ -163,8 +163,8 @@ class Run:
         found, expected = both(lambda folder: [each["step"] for each in read_json(folder / "run.json")["evaluations"]])
         assert found == expected
         if self.workload == "GRPO":
-            found, expected = both(lambda folder: (folder / "completions.jsonl").read_text())
-            assert found == expected
+            found, expected = both(lambda folder: (folder / "completions.jsonl").read_text().splitlines())
+            assert found == expected, f"Completions differ: {sorted(line[:60] for line in {*found} ^ {*expected})}"
         found, expected = both(lambda folder: {path.name for path in folder.iterdir()})
         assert found == expected, f"Files left over or missing: {found ^ expected}"
         self.distances.append(reference.distance(*both(weights)))

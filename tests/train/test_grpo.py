@@ -107,6 +107,26 @@ def test_samples_are_the_same_on_any_layout_and_after_a_kill(method, step, case,
     assert found == pytest.approx(expected, rel=1e-4) and {"eval_reward", "eval_rewards/divisible/mean"} < found.keys()
 
 
+def _block(path):
+    path.rename(path.with_suffix(".aside"))
+    path.mkdir()
+
+
+@pytest.mark.parametrize("step", [2, exhaustive(6)])
+def test_completions_that_could_not_be_written_are_written_by_the_resumed_run(step, case):
+    """The checkpoint after the error includes the step, so the resumed run does not sample that step again."""
+    run = case("dapo")
+    values, path = run.values | {"resume_from_checkpoint": "latest"}, run.output / "completions.jsonl"
+    result = toolkit("train", inject=partial(fault_injection.in_step, step, 0, _block, path), **values)
+    result.refused("Cannot write the completions", f"checkpoint-{step}", status=1)
+    path.rmdir()
+    # A full disk may leave some of the step's lines.
+    path.write_text(path.with_suffix(".aside").read_text() + f'{{"step": {step}, "row": "written"}}\n{{"step": ')
+    toolkit("train", **values).succeeded()
+    assert sorted({line["step"] for line in run.lines()}) == [1, 2, 3, 4, 5, 6]
+    run.check()
+
+
 @pytest.mark.exhaustive
 def test_zero3_gathers_once_for_a_rollout_where_it_may(case, tmp_path):
     run, counts = case("dapo"), {}

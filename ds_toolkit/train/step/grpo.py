@@ -76,6 +76,9 @@ class RolloutSource(StepSource):
     experience: Experience | None = None
     # The groups that the last step sampled. None if that step reused an earlier rollout.
     groups: list[Scored] | None = None
+    # The last step's lines for completions.jsonl, until they have been written. If writing fails, the checkpoint keeps
+    # the lines, because a resumed run does not sample that step again.
+    unwritten_completions = ""
     # For the KL term: a copy of this rank's shard of each trained weight, from before the first step.
     _reference_weights: dict[Tensor, Tensor] | None = None
     _idle_rollouts = 0
@@ -97,6 +100,8 @@ class RolloutSource(StepSource):
             shards = (own_part(parameter) for parameter in self.model.network.parameters() if parameter.requires_grad)
             self._reference_weights = {shard: shard.detach().clone() for shard in shards}
         self.experience = Experience(**job.resumed.state["rollout"]) if job.resumed and self.position.repeat else None
+        if job.resumed:
+            self.unwritten_completions = job.resumed.state.get("unwritten_completions", "")
 
     def next_step(self, loaded: Step, state: TrainerState) -> Step:
         started, self.groups = time.perf_counter(), None
@@ -128,7 +133,7 @@ class RolloutSource(StepSource):
 
     def record(self) -> dict[str, Any]:
         rollout = {"rollout": asdict(self.experience)} if self.experience and self.position.repeat else {}
-        return super().record() | rollout
+        return super().record() | rollout | {"unwritten_completions": self.unwritten_completions}
 
     @cached_property
     def _splitter(self) -> BatchSplitter:
