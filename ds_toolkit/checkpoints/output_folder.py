@@ -91,7 +91,10 @@ def new_folder(label: str) -> Path:
 
 
 def refuse_overwrite(folder: Path, patterns: tuple[str, ...], remedy: str) -> None:
-    """Refuse a folder that has a file matching one of the patterns, or that is not writable. Nothing is created."""
+    """Refuse an output folder that is not writable, or that has a file matching one of the globs in `patterns`.
+
+    The folder need not exist, and this function does not create it.
+    """
     if found := [path.name for pattern in patterns for path in sorted(folder.glob(pattern))]:
         raise UserError(f"{folder} already holds a run or a model ({found[0]}), which stays untouched. {remedy}")
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())

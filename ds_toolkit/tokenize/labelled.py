@@ -121,7 +121,7 @@ class LabelledEncoder(Encoder):
 def labelled_row(tokens: list[int], segments: list[int], sizes: tuple[int, int], tokens_cut: int) -> Row:
     """Return a `Row` of these tokens for a classifier or an embedding model. The caller fills in the label or score.
 
-    `sizes` gives the row's "source_size" and "target_size".
+    `sizes` is the pair of token counts that the scheduler reads from the row, as "source_size" and "target_size".
     """
     if not sizes[0]:
         raise BadRowError("its text has no tokens. Remove the row")

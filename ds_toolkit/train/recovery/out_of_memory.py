@@ -263,7 +263,10 @@ class Recovery:
         return {"activation_checkpointing": True} if may_recompute else self._turning_on("tiled_mlp")
 
     def _turning_on(self, flag: str) -> Changes:
-        """Return `{flag: True}` if the flag is unset and the run could use it, and otherwise an empty dict."""
+        """Return the change that turns on a memory-saving flag, which is `{flag: True}`.
+
+        Return an empty dict if the flag already has a value, or if the model or the strategy does not support it.
+        """
         job = self._job
         would_help = flag != "tiled_mlp" or mlps_of(job.meta_model())
         if getattr(job.settings, flag) is None and would_help and _is_accepted(job, job.strategy, {flag: True}):
