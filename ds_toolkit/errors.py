@@ -1,5 +1,6 @@
 """The errors that end a command with one message instead of a traceback."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -67,10 +68,25 @@ def is_shared(error: BaseException) -> bool:
 
 
 @contextmanager
+def converting_rust_errors() -> Iterator[None]:
+    """Raise an `OSError` when safetensors or tokenizers fails to write a file, as on a full disk.
+
+    These libraries are written in Rust. They raise errors of other classes, with "(os error 28)" in the message.
+    """
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, ToolkitError) or not (found := re.search(r"\(os error (\d+)\)", str(error))):
+            raise
+        raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+
+
+@contextmanager
 def explaining_os_errors(failure: str, remedy: str) -> Iterator[None]:
     """Turn an `OSError` into a `UserError` that gives what failed, the system's reason, and the remedy."""
     try:
-        yield
+        with converting_rust_errors():
+            yield
     except OSError as error:
         raise UserError(f"{failure}: {error.strerror or error}. {remedy}") from None
 

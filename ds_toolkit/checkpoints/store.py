@@ -15,7 +15,7 @@ from torch import Tensor
 from ds_toolkit.checkpoints.pieces import PieceReader, Window
 from ds_toolkit.checkpoints.tensor_files import TensorSpec, fingerprint, sync
 from ds_toolkit.distributed.world import World
-from ds_toolkit.errors import ToolkitError, UserError, explaining_os_errors, first_line
+from ds_toolkit.errors import ToolkitError, UserError, converting_rust_errors, explaining_os_errors, first_line
 
 FORMAT_VERSION = 1
 MANIFEST, STATE = "checkpoint.json", "state.json"
@@ -140,7 +140,8 @@ class Checkpoint:
 def writing(what: str, folder: Path) -> Iterator[None]:
     """In the `with` block, turn an `OSError`, such as a full disk, into an error that says how to resume training."""
     try:
-        yield
+        with converting_rust_errors():
+            yield
     except OSError as error:
         raise ToolkitError(
             f"Cannot write {what} to {folder}: {error.strerror or first_line(error)}. Earlier checkpoints are "

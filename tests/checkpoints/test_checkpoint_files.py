@@ -8,16 +8,16 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as draw
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from ds_toolkit.checkpoints import output_folder
 from ds_toolkit.checkpoints.export import export
 from ds_toolkit.checkpoints.model import model_files
 from ds_toolkit.checkpoints.pieces import PieceReader, Window, write_pieces
-from ds_toolkit.checkpoints.store import MANIFEST
+from ds_toolkit.checkpoints.store import MANIFEST, writing
 from ds_toolkit.checkpoints.tensor_files import TensorSpec, fingerprint, write_tensors
 from ds_toolkit.cli import export as export_command
-from ds_toolkit.errors import ToolkitError, UserError
+from ds_toolkit.errors import ToolkitError, UserError, explaining_os_errors
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from tests.support import fault_injection, reference, tiny
@@ -200,3 +200,15 @@ def test_export_expands_a_tilde_that_the_shell_left(monkeypatch, tmp_path):
     monkeypatch.setattr("ds_toolkit.checkpoints.export.export", lambda *given: folders.extend(given[:2]))
     export_command.export(["--model_name_or_path=~/run", "--output_dir=~/plain"])
     assert folders == [str(tmp_path / "run"), tmp_path / "plain"]
+
+
+@pytest.mark.parametrize(
+    "explaining", [partial(writing, "a checkpoint", "out"), partial(explaining_os_errors, "Cannot write", "Make room.")]
+)
+def test_a_failed_write_in_a_rust_library_gets_one_message(explaining, tmp_path):
+    with pytest.raises(ToolkitError, match="No space left on device"), explaining():
+        tiny.tokenizer().backend_tokenizer.save("/dev/full")
+    with pytest.raises(ToolkitError, match="No such file or directory"), explaining():
+        save_file({"weight": torch.ones(1)}, tmp_path / "absent" / "model.safetensors")
+    with pytest.raises(KeyError), explaining():
+        raise KeyError("a fault of another kind")

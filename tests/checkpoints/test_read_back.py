@@ -73,7 +73,8 @@ def test_a_sound_model_of_any_architecture_passes(kind, model_folder, tmp_path):
     export(str(model_folder(kind)), tmp_path / "plain", "bf16", False)
     found, stored = (tiny.load(each).state_dict() for each in (tmp_path / "plain", model_folder(kind)))
     # Qwen's tokenizer class adds a token to the tiny one.
-    assert all(torch.equal(found[name][: len(each)].bfloat16(), each.bfloat16()) for name, each in stored.items())
+    for name, tensor in stored.items():
+        assert torch.equal(found[name].flatten()[: tensor.numel()].bfloat16(), tensor.flatten().bfloat16()), name
 
 
 def adapter_with_embeddings(folder, output):
