@@ -62,7 +62,11 @@ class Case:
 
     def _rows(self):
         if self.has_images:
-            return (vision.pairs if self.task == "dpo" else vision.chats)(self.scratch)
+            if self.task == "dpo":
+                return vision.pairs(self.scratch)
+            # The first three chats have images. With the others, a task that takes no images might refuse the chats for
+            # their columns before it has seen an image.
+            return vision.chats(self.scratch)[: None if self.task == "causal_lm" else 3]
         make = {
             "causal_lm": tiny.tree_rows,
             "distillation": tiny.tree_rows,
