@@ -45,9 +45,12 @@ def sized_job(tmp_path):
         # Here it is while prefetched parameters are copied out of their buffer.
         exhaustive("zero3-offload", "t5-5m", 16, {"activation_checkpointing": True, "lora_rank": 8}),
         ("pipeline", "llama-5m", 128, {}),
-        exhaustive("zero2", "llama-5m", 512, {"sequence_parallel": 2}),
+        exhaustive("zero2", "llama-5m", 512, {"sequence_parallel": 2, "long_rows": "cut"}),
         exhaustive(
-            "zero3", "llama-5m", 512, {"sequence_parallel": 2, "tiled_mlp": True, "activation_offloading": True}
+            "zero3",
+            "llama-5m",
+            512,
+            {"sequence_parallel": 2, "tiled_mlp": True, "activation_offloading": True, "long_rows": "cut"},
         ),
         exhaustive("tp", "llama-5m", 256, {"lora_rank": 8, "tiled_mlp": True}),
         ("zero3", "llama-5m", 64, {"load_in_4bit": True, "lora_rank": 8}),
