@@ -74,7 +74,8 @@ def test_a_sound_model_of_any_architecture_passes(kind, model_folder, tmp_path):
     found, stored = (tiny.load(each).state_dict() for each in (tmp_path / "plain", model_folder(kind)))
     # Qwen's tokenizer class adds a token to the tiny one.
     for name, tensor in stored.items():
-        assert torch.equal(found[name].flatten()[: tensor.numel()].bfloat16(), tensor.flatten().bfloat16()), name
+        exported = found[name][: len(tensor)] if tensor.dim() else found[name]
+        assert torch.equal(exported.bfloat16(), tensor.bfloat16()), name
 
 
 def adapter_with_embeddings(folder, output):
