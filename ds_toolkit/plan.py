@@ -1,6 +1,5 @@
 """Compute the result of `ds-toolkit plan`: the ranked strategies, the command to run, and advice if none fits."""
 
-import json
 import shlex
 from contextlib import suppress
 from typing import Any
@@ -11,6 +10,7 @@ from transformers import TrainingArguments
 
 from ds_toolkit.compat.startup import quiet_libraries
 from ds_toolkit.config.deepspeed.generate import Config, Sizing, fill_auto, generate
+from ds_toolkit.config.flag_words import flag_words
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.data.rows import Rows
@@ -18,13 +18,14 @@ from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.census import census
 from ds_toolkit.models.source import open_model
-from ds_toolkit.planner.budget import fit_budget, with_one_row
-from ds_toolkit.planner.choose import LONG_ROW_FLAGS, layouts, rank_strategies, title, use_spare_memory
+from ds_toolkit.planner.budget import with_one_row
+from ds_toolkit.planner.choose import LONG_ROW_FLAGS, layouts, rank_strategies, title
 from ds_toolkit.planner.cluster import Cluster
 from ds_toolkit.planner.fp16_gain import could_use_fp16, fp16_planner, gain_between
 from ds_toolkit.planner.limits import max_batch_size, max_row_length
 from ds_toolkit.planner.predict import Candidate, Planner, UntraceableError
 from ds_toolkit.planner.remedies import much_faster, would_fit
+from ds_toolkit.planner.tune import checkpointing_flags, tune
 from ds_toolkit.setup.job import build_job
 from ds_toolkit.tasks.choose import choose_task
 from ds_toolkit.train.job import Job, overflow_in, usual_sizes
@@ -112,7 +113,7 @@ def _ranking(planner: Planner, template: Config | None) -> tuple[list[Candidate]
     job = planner.job
     if template is None:
         return rank_strategies(planner, job.settings, list(layouts(planner)))
-    return [use_spare_memory(planner, fit_budget(planner, job.strategy, job.settings, template), template)], {}
+    return [tune(planner, job.strategy, job.settings, template)], {}
 
 
 def _in_fp16(planner: Planner, in_fp32: Candidate, template: Config | None) -> dict[str, Any] | None:
@@ -172,6 +173,8 @@ def _record(candidate: Candidate, planner: Planner, template: Config | None) -> 
         "micro_batch_tokens": candidate.token_budget,
         "used_micro_batch_tokens": candidate.used_budget,
         "activation_checkpointing": settings.recomputes,
+        "checkpointed_every_n_layers": settings.recomputed_every,
+        "selective_checkpointing": bool(settings.selective_checkpointing),
         "coalesce_grad_reduction": bool(settings.coalesce_grad_reduction) and strategy.shards_gradients,
         "largest_batch": largest_batch,
         "largest_micro_batch_tokens": largest_tokens,
@@ -238,8 +241,8 @@ def _command(candidate: Candidate, given: Settings, cluster: Cluster, with_place
     values |= {flag: True for flag in LONG_ROW_FLAGS if getattr(settings, flag)}
     # If the user set no micro-batch size, the command has none either. The run chooses it for its rows and devices.
     values["global_batch_size"] = settings.global_batch_size
-    if settings.recomputes != given.recomputes:
-        values["activation_checkpointing"] = True
+    if checkpointing_flags(settings) != checkpointing_flags(given):
+        values |= checkpointing_flags(settings)
     ranks = candidate.devices // strategy.devices_per_rank
     launcher = f"ds-toolkit train --devices {ranks}" if ranks > 1 else "ds-toolkit train"
     if cluster.nodes > 1 and strategy.is_in_process:
@@ -255,15 +258,5 @@ def _command(candidate: Candidate, given: Settings, cluster: Cluster, with_place
         del values["config_name"]
         missing.insert(0, '--model_name_or_path "${MODEL:?}"')
     return " ".join(
-        [launcher, shlex.join(word for name, value in values.items() for word in _flag(name, value)), *missing]
+        [launcher, shlex.join(word for name, value in values.items() for word in flag_words(name, value)), *missing]
     )
-
-
-def _flag(name: str, value: Any) -> list[str]:
-    """Return the command-line arguments that set the flag `name` to `value`."""
-    if value is True:
-        return [f"--{name}"]
-    if isinstance(value, list):
-        return [f"--{name}", *map(str, value)]
-    text = json.dumps(value) if isinstance(value, dict | bool) else str(value)
-    return [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text]

@@ -39,6 +39,7 @@ def run(context: RunContext) -> dict[str, Any]:
     with ExitStack() as cleanup:
         folder, checkpoint = resume.prepare_output_dir(settings, world, cleanup)
         settings = replace(settings, output_dir=str(folder))
+        screen.phase("reading the data")
         job = build_job(settings, context.strategy, world, checkpoint=checkpoint)
         recovery = Recovery(settings, folder)
         if job.train is not None:
@@ -61,7 +62,8 @@ def run(context: RunContext) -> dict[str, Any]:
         with screen.showing_bars(), _saving_before_failure(trainer.checkpointer):
             samples, files, ranks = dict[str, str](), list[Path](), []
             if job.train is not None:
-                samples = _train(trainer, folder, screen, cleanup)
+                samples = _train(trainer, forecast, folder, screen, cleanup)
+                screen.phase("saving the model")
                 files, ranks = trainer.checkpointer.save_model(), world.gather(trainer.meter.memory())
             scores = _evaluate_and_predict(trainer, folder)
             samples |= sample(trainer, "after" if samples else "answer")
@@ -99,13 +101,15 @@ def _saving_before_failure(checkpointer: Checkpointer) -> Iterator[None]:
         raise
 
 
-def _train(trainer: StepTrainer, folder: Path, screen: Screen, cleanup: ExitStack) -> dict[str, str]:
+def _train(
+    trainer: StepTrainer, forecast: Forecast | None, folder: Path, screen: Screen, cleanup: ExitStack
+) -> dict[str, str]:
     """Train the model. If a flag such as --sample_prompt asks for it, return the model's answer before training."""
     job = trainer.job
     samples: dict[str, str] = {}
 
     def before_first_step() -> None:
-        try_worst_case(trainer)
+        try_worst_case(trainer, forecast.candidate.fill if forecast else None)
         samples.update(sample(trainer, "before"))
         if job.resumed:
             job.world.on_main(lambda: resume.set_results_aside(folder, job.settings))

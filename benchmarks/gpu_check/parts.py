@@ -126,7 +126,7 @@ class Part:
             reasons = "; ".join(f"no {path}, since {off[path]}" for path in wanted if off.get(path))
             self.note(fault=f"{arm}: {reasons}" if reasons else None)
         ours = {arm: outcome["value"] for arm, outcome in arms.items() if "/toolkit/" in arm and "value" in outcome}
-        losses = [figures["loss"] for figures in ours.values()]
+        losses = [figures["timed_loss"] for figures in ours.values()]
         if losses and not max(losses) - min(losses) <= _LOSS_TOLERANCE * min(losses):
             self.note(fault=f"our arms' losses differ: {losses}")
         if best := max(ours, key=lambda arm: ours[arm]["tokens_per_second"], default=None):

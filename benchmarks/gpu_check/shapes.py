@@ -20,7 +20,7 @@ class Shape:
     config_name: str
     lora_rank: int
     global_batch: int
-    # In rows of the greatest length, which bounds a micro-batch's tokens. The stock Trainer also holds full logits.
+    # TRL's micro-batch in packs, and the stock Trainer's in rows. Our arms leave theirs to the planner.
     micro_batch: int
     stock_micro_batch: int
     # In an epoch.
@@ -58,7 +58,7 @@ class Shape:
 
     def arms(self, name: str) -> list[str]:
         """Those that matter most come first, in case time runs out. The fastest of TRL's counts."""
-        ours, trl = (f"{name}/single/{tool}/{self.micro_batch}" for tool in ("toolkit", "trl"))
+        ours, trl = f"{name}/single/toolkit/auto", f"{name}/single/trl/{self.micro_batch}"
         return [
             *(ours, f"{ours}/compile", f"{trl}/pack/liger", f"{ours}/liger"),
             *(f"{name}/single/trainer/{self.stock_micro_batch}", f"{trl}/pack/compile", f"{trl}/pack/liger/compile"),

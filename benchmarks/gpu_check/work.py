@@ -22,6 +22,7 @@ from ds_toolkit.models.inspect.meta_model import traceable_meta_model
 from ds_toolkit.planner import cards
 from ds_toolkit.planner.cluster import this_machine
 from ds_toolkit.planner.predict import Planner
+from ds_toolkit.planner.tune import tune
 from ds_toolkit.utils import hardware, nvml
 
 
@@ -65,6 +66,6 @@ def predict(shape: Shape, folder: Path) -> dict[str, Any]:
     cluster = this_machine(1, use_cpu=False)
     job = answer.job_for(settings, strategy, cluster)
     planner = Planner(job, cluster)
-    candidate = planner.predict(strategy, job.settings)
+    candidate = tune(planner, strategy, job.settings)
     figures = {name: getattr(candidate, name) for name in ("peak_bytes", "parts", "tokens_per_second")}
     return figures | {"assumptions": planner.assumptions()}

@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import re
 import sys
 import tempfile
 from itertools import product
 from pathlib import Path
 
 from peers.arms import Arm
+from peers.earlier import measure_earlier
 from peers.report import report
 from peers.workloads import WORKLOADS
 
@@ -15,6 +17,20 @@ from ds_toolkit.distributed.spawn import Launcher
 from ds_toolkit.utils import hardware
 
 _TIMEOUT_SECONDS = 1800
+
+
+def _order(arms: str, repeats: int, has_earlier: bool) -> list[tuple[int, str]]:
+    """Return the runs that a file of arms asks for, as (repeat, name). `NAME*3` runs an arm at least three times.
+
+    The arms of one paragraph take turns, so that a slow minute of the machine does not fall on one of them alone.
+    """
+    order = []
+    for paragraph in re.sub("#.*", "", arms).split("\n\n"):
+        entries = (word.partition("*") for word in paragraph.split() if has_earlier or "/earlier/" not in word)
+        counts = {name: max(repeats, int(count or 1)) for name, _, count in entries}
+        turns = product(range(max(counts.values(), default=0)), counts)
+        order += [(repeat, name) for repeat, name in turns if repeat < counts[name]]
+    return order
 
 
 def main() -> None:
@@ -25,10 +41,12 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--journal", type=Path, help="keeps each outcome, so that an interrupted run continues")
     parser.add_argument("--llamafactory", type=Path, default=Path("build/llamafactory"), help="its environment")
+    parser.add_argument("--earlier", type=Path, help='a checkout of another version, for the arms of "earlier"')
     flags = parser.parse_args()
     if not all((flags.data / workload.file).is_file() for workload in WORKLOADS.values()):
         parser.error(f"{flags.data} lacks {files}. Name their folder: make benchmark-peers DATA=FOLDER")
-    names = [name for line in flags.arms.read_text().splitlines() for name in line.partition("#")[0].split()]
+    order = _order(flags.arms.read_text(), flags.repeats, has_earlier=flags.earlier is not None)
+    names = [name for repeat, name in order if not repeat]
     rows = {workload: WORKLOADS[workload].rows(flags.data) for workload in {Arm.named(name).workload for name in names}}
     on_gpus = len(hardware.visible_gpus()) > 1
     launcher, runs = Launcher(on_gpus, 2), {name: [] for name in names}
@@ -37,16 +55,20 @@ def main() -> None:
         journal.touch()
         for name, outcome in map(json.loads, journal.read_text().splitlines()):
             runs.get(name, []).append(outcome)
-        for repeat, name in product(range(flags.repeats), names):
+        for repeat, name in order:
             if len(runs[name]) > repeat:
                 continue
             arm = Arm.named(name)
-            arguments = [name, WORKLOADS[arm.workload], rows[arm.workload]]
+            # The peak of tensors is the same in every run.
+            arguments = [name, WORKLOADS[arm.workload], rows[arm.workload], not repeat]
             module = "grpo" if WORKLOADS[arm.workload].is_sampled else "training"
             if arm.tool == "llamafactory":
                 module, arguments = "llama_factory", [*arguments, flags.llamafactory.absolute()]
-            outcome = launcher.run(f"peers.{module}:measure", arguments, arm.ranks, _TIMEOUT_SECONDS, log)
-            print(name, outcome, "" if outcome["status"] == "ok" else log.read_text(), file=sys.stderr, flush=True)
+            if arm.tool == "earlier":
+                outcome = measure_earlier(name, flags.earlier, flags.data)
+            else:
+                outcome = launcher.run(f"peers.{module}:measure", arguments, arm.ranks, _TIMEOUT_SECONDS, log)
+            print(name, outcome, log.read_text() if log.exists() else "", file=sys.stderr, flush=True)
             runs[name].append(outcome)
             with journal.open("a") as file:
                 print(json.dumps([name, outcome]), file=file)

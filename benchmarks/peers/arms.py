@@ -26,20 +26,22 @@ _USUAL_ZERO = {
 class Arm:
     workload: str
     strategy: str
-    # "trainer", "trl", "llamafactory" or "toolkit".
+    # "trainer", "trl", "llamafactory", "toolkit", or "earlier" for the toolkit in another checkout.
     tool: str
-    micro_batch: int = 4
+    # In rows. "auto" in an arm's name gives None, which leaves the size to the toolkit's planner.
+    micro_batch: int | None = 4
     # "rebalance" (batch_rebalance), "group" (group_by_length), "flatten" (a micro-batch as one sequence),
     # "recompute=N" (activation checkpointing of every N-th block), "pack" (TRL's packing, or LLaMA-Factory's
     # neat_packing), "precompute" (TRL's reference beforehand), "continuous" (TRL's sampling by continuous batching),
     # "compile", "liger", and "profile" (time by operator, which slows the arm a little). The toolkit also has "apart"
-    # (no shared prefixes) and "coalesce" (one gradient exchange a step, which `train` turns on by its plan).
+    # (no shared prefixes), "selective" (selective checkpointing) and "coalesce" (one gradient exchange a step). The
+    # planner decides on the last two if the micro-batch is "auto".
     options: tuple[str, ...] = ()
 
     @classmethod
     def named(cls, name: str) -> "Arm":
         workload, strategy, tool, micro_batch, *options = name.split("/")
-        return cls(workload, strategy, tool, int(micro_batch), tuple(options))
+        return cls(workload, strategy, tool, None if micro_batch == "auto" else int(micro_batch), tuple(options))
 
     @property
     def ranks(self) -> int:
@@ -57,7 +59,8 @@ def _recipe(arm: Arm, workload: Workload) -> dict[str, Any]:
         # TRL would recompute unless it is told not to.
         "activation_checkpointing": bool(every),
         "per_device_train_batch_size": arm.micro_batch,
-        "num_train_epochs": 2,
+        # `Epochs` ends the run, after two epochs or three.
+        "num_train_epochs": 3,
         "learning_rate": LEARNING_RATE,
         "save_strategy": "no",
         "logging_strategy": "no",
@@ -72,7 +75,7 @@ def toolkit_flags(name: str, workload: Workload, rows: list[Row]) -> dict[str, A
     arm, folder = Arm.named(name), Path(tempfile.mkdtemp())
     datasets.config.HF_DATASETS_CACHE = folder
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return _recipe(arm, workload) | {
+    flags = _recipe(arm, workload) | {
         "model_name_or_path": workload.model,
         "train_file": str(folder / "rows.jsonl"),
         "strategy": arm.strategy,
@@ -82,6 +85,12 @@ def toolkit_flags(name: str, workload: Workload, rows: list[Row]) -> dict[str, A
         "train_sampling_strategy": "sequential" if workload.is_sequential else "random",
         "share_prefixes": False if "apart" in arm.options else None,
         "coalesce_grad_reduction": "coalesce" in arm.options or None,
+        "selective_checkpointing": "selective" in arm.options or None,
+        "load_in_4bit": workload.is_4bit,
+    }
+    # A flag that is not given is left to the planner.
+    return {name: value for name, value in flags.items() if value is not None and value is not False} | {
+        name: flags[name] for name in ("bf16", "share_prefixes")
     }
 
 

@@ -27,13 +27,13 @@ _ROOT = Path(__file__).parents[2]
 _LIBRARIES = ("llamafactory", "torch", "deepspeed", "transformers", "accelerate", "trl")
 
 
-def measure(name: str, workload: Workload, rows: list[Row], environment: Path) -> dict[str, Any]:
+def measure(name: str, workload: Workload, rows: list[Row], counts_tensors: bool, environment: Path) -> dict[str, Any]:
     folder = Path(tempfile.mkdtemp())
     # It loads weights in the file's precision, which would leave an fp32 workload's DPO reference in bf16.
     dtype = torch.bfloat16 if workload.is_bf16 else torch.float32
     transformers.AutoModelForCausalLM.from_pretrained(workload.model, dtype=dtype).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(workload.model).save_pretrained(folder)
-    (folder / "arm").write_bytes(pickle.dumps((Arm.named(name), workload, rows)))
+    (folder / "arm").write_bytes(pickle.dumps((Arm.named(name), workload, rows, counts_tensors)))
     variables = os.environ | {"PYTHONPATH": f"{_ROOT}:{_ROOT / 'benchmarks'}"}
     subprocess.run([environment / "bin" / "python", "-m", "peers.llama_factory", folder], env=variables, check=True)
     return json.loads((folder / "figures").read_text())
@@ -51,7 +51,7 @@ class _Epochs(Epochs):
         loader.collate_fn = self.shortening(loader.collate_fn, _start)
 
     def on_train_end(self, _args: Any, state: Any, *_: Any, **__: Any) -> None:
-        facts = {"loss": state.log_history[-1]["train_loss"], "steps": state.global_step}
+        facts = {"steps": state.global_step}
         facts["versions"] = {name: version(name) for name in _LIBRARIES}
         self.result.write_text(json.dumps(self.figures(self.tokens) | facts))
         launch.exit_process(0)
@@ -99,7 +99,7 @@ def _table(arm: Arm, workload: Workload, rows: list[Row], model: Path) -> datase
 
 
 def _train(folder: Path) -> None:
-    arm, workload, rows = pickle.loads((folder / "arm").read_bytes())
+    arm, workload, rows, counts_tensors = pickle.loads((folder / "arm").read_bytes())
     # It imports this for rows of audio alone, and its wheels load only beside a torch for CUDA.
     sys.modules["torchaudio"] = ModuleType("torchaudio")
     from llamafactory.train.tuner import run_exp
@@ -127,7 +127,11 @@ def _train(folder: Path) -> None:
     }
     if rank := workload.lora_rank:
         recipe |= {"lora_rank": rank, "lora_alpha": 2 * rank, "lora_target": "all"}
-    run_exp(recipe, [_Epochs(world, arm, workload, tokens=workload.tokens(rows), result=folder / "figures")])
+    if workload.is_4bit:
+        recipe["quantization_bit"] = 4
+    run_exp(
+        recipe, [_Epochs(world, arm, workload, counts_tensors, tokens=workload.tokens(rows), result=folder / "figures")]
+    )
 
 
 if __name__ == "__main__":

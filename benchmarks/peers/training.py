@@ -3,7 +3,10 @@
 import math
 import os
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import datasets
@@ -19,25 +22,48 @@ from ds_toolkit.bench.trial import trainer_for
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.distributed import launch
+from ds_toolkit.distributed.world import World
 from ds_toolkit.ops.liger import require_liger
+from ds_toolkit.planner.forecast import Forecast
+from ds_toolkit.planner.tune import checkpointing_flags
+from ds_toolkit.train.trainer import StepTrainer
+
+Timer = Callable[[World], Epochs]
 
 
-def measure(name: str, workload: Workload, rows: list[Row]) -> dict[str, Any]:
+def measure(name: str, workload: Workload, rows: list[Row], counts_tensors: bool = True) -> dict[str, Any]:
     arm = Arm.named(name)
-    epochs, figures = _toolkit(name, workload, rows) if arm.tool == "toolkit" else _peer(arm, workload, rows)
+    train = _toolkit if arm.tool == "toolkit" else _peer
+    epochs, figures = train(
+        name, workload, rows, partial(Epochs, arm=arm, workload=workload, counts_tensors=counts_tensors)
+    )
     return figures | epochs.figures(workload.tokens(rows))
 
 
-def _toolkit(name: str, workload: Workload, rows: list[Row]) -> tuple[Epochs, dict[str, Any]]:
-    with trainer_for(toolkit_flags(name, workload, rows)) as trainer:
+@contextmanager
+def planned_trainer(name: str, flags: dict[str, Any]) -> Iterator[tuple[StepTrainer, dict[str, Any]]]:
+    """Yield the toolkit's trainer, and the planner's choices. As in `train`, it chooses what the arm leaves open."""
+    plan: dict[str, Any] = {}
+
+    def note(forecast: Forecast) -> None:
+        chosen = forecast.candidate
+        plan.update(checkpointing_flags(chosen.settings), micro_batch_tokens=chosen.token_budget)
+        plan.update(coalesces=bool(chosen.settings.coalesce_grad_reduction), needed_bytes=chosen.needed_bytes)
+
+    with trainer_for(flags, on_forecast=None if Arm.named(name).micro_batch else note) as trainer:
+        yield trainer, plan
+
+
+def _toolkit(name: str, workload: Workload, rows: list[Row], timer: Timer) -> tuple[Epochs, dict[str, Any]]:
+    with planned_trainer(name, toolkit_flags(name, workload, rows)) as (trainer, plan):
         job = trainer.job
-        epochs = Epochs(job.world, Arm.named(name), workload)
+        epochs = timer(job.world)
         trainer.rank_model.job = replace(job, task=replace(job.task, collator=epochs.shortening(job.task.collator)))
         trainer.add_callback(epochs)
-        loss = trainer.train().training_loss
+        trainer.train()
         epochs.reference_seconds = max(trainer.job.world.gather(trainer.reference.seconds))
         facts = {"fast_paths": trainer.rank_model.fast_paths(), "graphs_compiled": trainer.meter.graphs_compiled}
-        return epochs, facts | {"loss": loss, "tensor_peak_bytes": trainer.meter.peak_bytes()}
+        return epochs, facts | {"plan": plan}
 
 
 def _batching(arm: Arm, workload: Workload, rows: list[Row], ranks: int) -> dict[str, int]:
@@ -49,8 +75,9 @@ def _batching(arm: Arm, workload: Workload, rows: list[Row], ranks: int) -> dict
     return {"gradient_accumulation_steps": count, "per_device_train_batch_size": math.ceil(packs / count)}
 
 
-def _peer(arm: Arm, workload: Workload, rows: list[Row]) -> tuple[Epochs, dict[str, Any]]:
+def _peer(name: str, workload: Workload, rows: list[Row], timer: Timer) -> tuple[Epochs, dict[str, Any]]:
     """The toolkit only forms the process group. Threads, cores and huge pages are the same for all."""
+    arm = Arm.named(name)
     world = launch.join_world(Settings(), PRESETS[arm.strategy])
     recipe = peer_recipe(arm, workload, world) | _batching(arm, workload, rows, world.size)
     recipe |= {"train_sampling_strategy": arm.order}
@@ -59,7 +86,7 @@ def _peer(arm: Arm, workload: Workload, rows: list[Row]) -> tuple[Epochs, dict[s
     if "compile" in arm.options:
         # Block by block, as ours. A whole 8B model would compile for longer than its arm may take.
         os.environ["ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION"] = "true"
-    epochs, flattens = Epochs(world, arm, workload), "flatten" in arm.options
+    epochs, flattens = timer(world), "flatten" in arm.options
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 
@@ -82,8 +109,8 @@ def _peer(arm: Arm, workload: Workload, rows: list[Row]) -> tuple[Epochs, dict[s
         _require_precision(trainer.model, workload)
     trainer.data_collator = epochs.shortening(trainer.data_collator)
     trainer.add_callback(epochs)
-    loss, on_gpu = trainer.train().training_loss, world.device.type == "cuda"
-    return epochs, {"loss": loss, "tensor_peak_bytes": torch.cuda.max_memory_allocated() if on_gpu else None}
+    trainer.train()
+    return epochs, {}
 
 
 def _require_precision(model: torch.nn.Module, workload: Workload) -> None:
@@ -126,6 +153,14 @@ def _dpo_trainer(
     return OnTokens(peer_model(arm, workload), reference, arguments, train_dataset=table, processing_class=tokenizer)
 
 
+def _in_four_bits(dtype: torch.dtype) -> dict[str, Any]:
+    """QLoRA's format, which is the toolkit's too."""
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+    return {"quantization_config": config, "device_map": {"": "cuda" if torch.cuda.is_available() else "cpu"}}
+
+
 def peer_model(arm: Arm, workload: Workload) -> Any:
     """Call this after the arguments exist, so that ZeRO-3 shards the model as it loads.
 
@@ -133,12 +168,14 @@ def peer_model(arm: Arm, workload: Workload) -> Any:
     """
     needs_fp32 = not (workload.lora_rank or arm.strategy.startswith("zero"))
     kind = transformers.AutoModelForSeq2SeqLM if workload.is_seq2seq else transformers.AutoModelForCausalLM
+    dtype = torch.bfloat16 if workload.is_bf16 and not needs_fp32 else torch.float32
     model = kind.from_pretrained(
         workload.model,
-        dtype=torch.bfloat16 if workload.is_bf16 and not needs_fp32 else torch.float32,
+        dtype=dtype,
         attn_implementation=attention_for_packs() if "pack" in arm.options else None,
         # Hub kernels would need a network.
         use_kernels=False,
+        **_in_four_bits(dtype) if workload.is_4bit else {},
     )
     if rank := workload.lora_rank:
         adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")

@@ -25,7 +25,8 @@ class Workload:
     global_batch: int = 16
     lora_rank: int = 0
     is_bf16: bool = False
-    # Otherwise the first epoch takes only the rows' ends, unless the arm has to compile for their real lengths.
+    is_4bit: bool = False
+    # Otherwise the first epoch takes only the rows' ends, unless a peer has to compile for their real lengths.
     warms_up_in_full: bool = False
     max_length: int = MAX_LENGTH
     # Whether the toolkit takes the rows in the file's order. A peer gains nothing from that, and keeps its best order.
@@ -56,12 +57,13 @@ WORKLOADS = {
     "assistant": Workload(_INSTRUCT, "banking77_train.csv", is_seq2seq=False, max_length=640),
     "questions": Workload(_INSTRUCT, "dialogsum_dev.jsonl", is_seq2seq=False, is_sequential=True),
     "instruct": _ALPACA,
-    "instruct-bf16": replace(_ALPACA, is_bf16=True),
-    "instruct-bf16-lora": replace(_ALPACA, is_bf16=True, lora_rank=16),
+    "instruct-lora": replace(_ALPACA, lora_rank=16),
+    "instruct-qlora": replace(_ALPACA, lora_rank=16, is_4bit=True),
     "summarise": Workload("google-t5/t5-small", "dialogsum_dev.jsonl", is_seq2seq=True),
     "preference": Workload(_INSTRUCT, _PAIRS, is_seq2seq=False, global_batch=8),
     "grpo": Workload(_INSTRUCT, _PROBLEMS, is_seq2seq=False, global_batch=4),
 }
+WORKLOADS |= {f"{name}-bf16": replace(workload, is_bf16=True) for name, workload in WORKLOADS.items()}
 
 
 def instruction_row(row: dict[str, str], tokenizer: Any) -> Row:

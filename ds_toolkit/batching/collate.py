@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,6 +36,17 @@ def padded_inputs(rows: list[list[int]], pad_id: int) -> dict[str, Tensor]:
 def next_tokens(sequence: Row) -> list[int]:
     """Return the label to predict at each position of a sequence."""
     return [*sequence["labels"][1:], IGNORED][: sequence["source_size"]]
+
+
+def prefix_batch(prefixes: list[list[int]], shared: list[int]) -> tuple[TokenBatch, list[Integers]]:
+    """Pack prefixes into a batch without targets, for the prefix cache. Also return where each one's tokens are in it.
+
+    A rank without prefixes gets a dummy batch, with which it takes part in the collectives.
+    """
+    inputs, pack, places = lay_out(prefixes or [[0, 0]], shared or [0])
+    nothing = torch.zeros(0, dtype=torch.long)
+    batch = TokenBatch(inputs=inputs, pack=pack, positions=nothing, targets=nothing)
+    return batch, np.split(places, np.cumsum([*map(len, prefixes)], dtype=np.int64))[:-1]
 
 
 @dataclass(frozen=True)
@@ -111,7 +123,8 @@ class DecoderCollator:
             inputs = padded_inputs(tokens, self.encoder.pad_id)
             return {"inputs": inputs}, np.flatnonzero(inputs["attention_mask"].numpy())
         if not (shard := form.sequence_shard):
-            inputs, pack, places = lay_out(tokens, shared)
+            cached: list[Any] = [row.get("cached") for row in sequences]
+            inputs, pack, places = lay_out(tokens, shared, cached)
             return {"inputs": inputs, "pack": pack}, places
         # Append a row of padding, so that the pack divides evenly among the sequence-parallel ranks.
         count = sum(map(len, tokens))

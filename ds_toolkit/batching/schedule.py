@@ -47,6 +47,8 @@ class Layout:
     stages: int = 1
     # Whether a prefix that packed rows have in common is computed only once.
     shares: bool = False
+    # Whether a rank may compute such a prefix once for all its micro-batches, by keeping its keys and values.
+    caches_prefixes: bool = False
     # A row whose source or target has more tokens than this gets a micro-batch of its own.
     isolation_length: int | None = None
     # The number of sequences in every row, if the loss needs all of a row's sequences in the same micro-batch.
@@ -157,7 +159,7 @@ def _grouped(sizes: Sizes, layout: Layout, links: Links | None) -> list[Group]:
     lengths = np.add(*sizes.T)
     if links is None or not links.any():
         return _pack(lengths, layout)
-    candidates = _cuts_of_tree(lengths, links, layout) + _packs_of_subtrees(lengths, links, layout)
+    candidates = cuts_of_tree(lengths, links, layout) + _packs_of_subtrees(lengths, links, layout)
     return min(candidates, key=lambda groups: _duration(groups, sizes, layout, links))
 
 
@@ -175,7 +177,7 @@ def _least_rounds(rows: int, layout: Layout) -> int:
     return min(layout.least_micro_batches, -(-rows // layout.ranks))
 
 
-def _cuts_of_tree(lengths: NDArray[np.int64], links: Links, layout: Layout) -> list[list[Group]]:
+def cuts_of_tree(lengths: NDArray[np.int64], links: Links, layout: Layout) -> list[list[Group]]:
     """Cut the list of rows into micro-batches of about equal cost. Return one or more candidate ways of doing so.
 
     Each micro-batch takes consecutive rows, because the rows are sorted so that neighbours share the longest prefixes.

@@ -3,18 +3,21 @@
 Which rows form a step depends only on the data, the seed and the global batch size.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain, count
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from ds_toolkit.batching.batches import Batch
+from ds_toolkit.batching.batches import Batch, TokenBatch
+from ds_toolkit.batching.cached_prefixes import CachedSchedule, links_of_prefixes, with_prefix_cache
+from ds_toolkit.batching.collate import prefix_batch
 from ds_toolkit.batching.schedule import Group, Groups, Layout, schedule
+from ds_toolkit.data.prefixes import Links
 from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.data.sequences import branches_of
 from ds_toolkit.data.shuffle import seeded_permutation
@@ -24,6 +27,8 @@ class Step(TypedDict):
     """One rank's micro-batches for a step, with counts that cover the whole step on all ranks."""
 
     micro_batches: list[Batch]
+    # If the step uses the prefix cache: a batch of the prefixes that the micro-batches read from it.
+    prefixes: NotRequired[TokenBatch]
     own_computed_tokens: int
     rows: int
     indices: list[int]
@@ -122,12 +127,16 @@ class MicroBatch(NamedTuple):
     """The plan for one micro-batch, before its rows are loaded.
 
     `sequences` has the indices of its token sequences, and `shared` has the number of leading tokens that each sequence
-    shares with the previous sequence.
+    does not compute. It shares those tokens with the previous sequence, or reads them from the prefix cache.
     """
 
     sequences: NDArray[np.int64]
     shared: list[int]
     computed_tokens: int
+    # If the step uses the prefix cache: the number of each sequence's leading tokens that are in the cache.
+    cached: Sequence[int] = ()
+    # Whether the micro-batch consists of those cached tokens alone. Such a micro-batch is a rank's last.
+    is_prefixes: bool = False
 
 
 def plan_step(rows: Rows, indices: NDArray[np.int64], layout: Layout) -> list[list[MicroBatch]]:
@@ -144,20 +153,59 @@ def plan_step(rows: Rows, indices: NDArray[np.int64], layout: Layout) -> list[li
         numbers, links = rows.sequences.of_step(indices, layout.shares)
         sizes, stems = rows.sequences.sizes[numbers], np.zeros_like(numbers)
 
-    def planned(groups: list[Group]) -> list[MicroBatch]:
-        flat = Groups(groups, links)
+    def planned(groups: list[Group], caching: CachedSchedule | None = None) -> list[MicroBatch]:
+        flat = Groups(groups, caching.links if caching else links)
         sequences, spans = numbers[flat.rows].ravel(), flat.spans(count)
-        shared = np.column_stack([flat.shared, *[stems[flat.rows]] * (count - 1)]).ravel().tolist()
-        computed = flat.computed_tokens(sizes, layout.packed).tolist()
-        return [MicroBatch(sequences[span], shared[span], total) for span, total in zip(spans, computed, strict=True)]
+        cached = caching.cached[flat.rows] if caching else np.zeros_like(flat.rows)
+        shared = np.column_stack([cached + flat.shared, *[stems[flat.rows]] * (count - 1)]).ravel().tolist()
+        uncached = sizes - np.outer(caching.cached, [1, 0]) if caching else sizes
+        computed = flat.computed_tokens(uncached, layout.packed).tolist()
+        by_sequence = cached.repeat(count).tolist() if caching else []
+        return [
+            MicroBatch(sequences[span], shared[span], total, by_sequence[span])
+            for span, total in zip(spans, computed, strict=True)
+        ]
 
     def tower(groups: list[Group]) -> NDArray[np.float64]:
         values = [rows.sequences.images.computed_values(batch.sequences, batch.shared) for batch in planned(groups)]
         return np.array([layout.tokens_per_value * value for value in values])
 
+    def cacheable() -> NDArray[np.int64]:
+        return np.asarray(rows.sequences.unlearnt_lengths(numbers.ravel()).reshape(-1, count).min(axis=1))
+
     by_rank = schedule(sizes, layout, links, tower if layout.tokens_per_value else None)
+    may_cache = layout.caches_prefixes
+    if may_cache and links is not None and (caching := with_prefix_cache(sizes, layout, links, by_rank, cacheable)):
+        by_row = numbers.reshape(-1, count)
+        return [
+            [*planned(share, caching), _planned_prefixes(by_row, share, caching.cached, links)]
+            for share in caching.groups
+        ]
     plan, rounds = planned([*chain.from_iterable(by_rank)]), len(by_rank[0])
     return [plan[start : start + rounds] for start in range(0, len(plan), rounds)]
+
+
+def _planned_prefixes(
+    numbers: NDArray[np.int64], share: list[Group], cached: NDArray[np.int64], links: Links
+) -> MicroBatch:
+    """Plan the micro-batch of one rank's cached prefixes. `share` has the rows of that rank's other micro-batches.
+
+    `numbers` has the indices of each row's sequences, as (row, sequence).
+    """
+    own = Groups([sorted(row for group in share for row in group if cached[row])], links)
+    lengths = cached[own.rows]
+    shared = links_of_prefixes(lengths, own.shared)
+    # A row's later sequences start with the same prefix as its first.
+    shared = np.column_stack([shared, *[lengths] * (numbers.shape[1] - 1)]).ravel()
+    lengths = lengths.repeat(numbers.shape[1])
+    total = int((lengths - shared).sum())
+    return MicroBatch(numbers[own.rows].ravel(), shared.tolist(), total, lengths.tolist(), is_prefixes=True)
+
+
+def saved_tokens(plan: list[list[MicroBatch]]) -> int:
+    """Return how many of a planned step's tokens are not computed, because another sequence starts with them too."""
+    batches = chain.from_iterable(plan)
+    return sum(-batch.computed_tokens if batch.is_prefixes else sum(batch.shared) for batch in batches)
 
 
 class StepBuilder(Dataset[Step]):
@@ -175,7 +223,13 @@ class StepBuilder(Dataset[Step]):
 
     def __getitem__(self, indices: NDArray[np.int64]) -> Step:
         own, step = self.plan(indices)
-        return step | {"micro_batches": [self.collate(self._taken(planned)) for planned in own]}
+        cache_places: dict[int, NDArray[np.int64]] = {}
+        if own[-1].is_prefixes:
+            *own, last = own
+            prefixes = [row["input_ids"][:length] for row, length in zip(self._taken(last), last.cached, strict=True)]
+            step["prefixes"], places = prefix_batch(prefixes, last.shared)
+            cache_places = dict(zip(last.sequences.tolist(), places, strict=True))
+        return step | {"micro_batches": [self.collate(self._taken(planned, cache_places)) for planned in own]}
 
     def plan(self, indices: NDArray[np.int64]) -> tuple[list[MicroBatch], Step]:
         """Schedule the step that consists of the rows at `indices`, without loading or collating the rows.
@@ -193,13 +247,21 @@ class StepBuilder(Dataset[Step]):
             items=int(self.items[indices].sum()),
             tokens=int(self.rows.sequences.sizes[self.rows.sequences.of_step(indices, shares=False)[0]].sum()),
             computed_tokens=sum(computed),
-            shared_tokens=sum(sum(batch.shared) for share in plan for batch in share),
+            shared_tokens=saved_tokens(plan),
         )
 
-    def _taken(self, planned: MicroBatch) -> list[Row]:
+    def _taken(self, planned: MicroBatch, cache_places: Mapping[int, NDArray[np.int64]] = {}) -> list[Row]:
+        """Load a micro-batch's sequences as rows.
+
+        A row's entry "shared" counts the leading tokens that it does not compute. If all of those tokens are in the
+        prefix cache, the entry "cached" says where. `cache_places` has those places by the sequence's index.
+        """
         index, numbers = self.rows.sequences, planned.sequences
-        rows = zip(self.rows.take(index.rows[numbers].tolist()), index.branches[numbers], planned.shared, strict=True)
-        return [
-            branches_of(row)[branch] | {"shared": shared} if shared else branches_of(row)[branch]
-            for row, branch, shared in rows
-        ]
+        whole_rows, taken = self.rows.take(index.rows[numbers].tolist()), []
+        for row, number, shared in zip(whole_rows, numbers.tolist(), planned.shared, strict=True):
+            taken.append(branches_of(row)[index.branches[number]])
+            if shared:
+                taken[-1] = taken[-1] | {"shared": shared}
+            if 0 < shared <= len(cache_places.get(number, ())):
+                taken[-1]["cached"] = cache_places[number][:shared]
+        return taken

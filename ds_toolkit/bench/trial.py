@@ -32,6 +32,7 @@ from ds_toolkit.models.inspect.flops import forward_flops
 from ds_toolkit.models.source import open_model
 from ds_toolkit.planner.choose import choose_automatically
 from ds_toolkit.planner.cluster import cluster_of, detected_device, this_machine
+from ds_toolkit.planner.forecast import Forecast
 from ds_toolkit.planner.limits import max_batch_size
 from ds_toolkit.planner.predict import Planner
 from ds_toolkit.setup.arguments import compile_ops
@@ -55,10 +56,13 @@ def _init_rank(flags: Flags) -> AbstractContextManager[RunContext]:
 
 @contextmanager
 def trainer_for(
-    flags: Flags, cell: Cell | None = None, choose_rows: Callable[[Rows], Rows] | None = None
+    flags: Flags,
+    cell: Cell | None = None,
+    choose_rows: Callable[[Rows], Rows] | None = None,
+    on_forecast: Callable[[Forecast], None] | None = None,
 ) -> Iterator[StepTrainer]:
     runner = partial(DataParallelRunner, gpu_count=cell.devices) if cell and cell.strategy == DATA_PARALLEL else None
-    with _init_rank(flags) as context, temporary_trainer(context, runner, choose_rows) as trainer:
+    with _init_rank(flags) as context, temporary_trainer(context, runner, choose_rows, on_forecast) as trainer:
         yield trainer
 
 

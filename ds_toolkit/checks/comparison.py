@@ -106,15 +106,15 @@ class Comparison:
         if not self.settings.is_rounded_coarsely:
             return is_close(first.outputs(), second.outputs())
         self._require_no_overflow(first.outputs(), second.outputs())
-        if self._on_all_ranks(is_close(first.outputs(), second.outputs())):
+        if self.on_all_ranks(is_close(first.outputs(), second.outputs())):
             return True
         with Routing() as routing:
             expected = first.run().float()
         with Routing(routing) as repeated:
             found = second.run().float()
-        if self._on_all_ranks(is_close(found, expected)):
-            return self._on_all_ranks(not repeated.may_hide_dependence) or self.agree(second, first)
-        ran_same_kernels = self._on_all_ranks(repeated.sizes == routing.sizes)
+        if self.on_all_ranks(is_close(found, expected)):
+            return self.on_all_ranks(not repeated.may_hide_dependence) or self.agree(second, first)
+        ran_same_kernels = self.on_all_ranks(repeated.sizes == routing.sizes)
         if ran_same_kernels and self._repeats(first, expected, routing) and self._repeats(second, found, routing):
             return False
         # Fall back to a comparison within the rounding noise, because the model routes tokens without `topk`, or the
@@ -136,7 +136,7 @@ class Comparison:
         if not self.settings.is_rounded_coarsely:
             return closeness(found_runs[0], expected_runs[0])
         self._require_no_overflow(expected_runs[0])
-        if self._on_all_ranks(closeness(found_runs[0], expected_runs[0])):
+        if self.on_all_ranks(closeness(found_runs[0], expected_runs[0])):
             return True
         least, most = _PASSES_FOR_FEW if expected_runs[0].numel() < _FEW_NUMBERS else _PASSES
         uses_tf32 = bool(self.settings.forwarded.get("tf32"))
@@ -147,7 +147,7 @@ class Comparison:
                 # Rounding may have sent a token to another expert. So jitter both passes, to find a pair of runs that
                 # route the token alike.
                 found_runs.append(found.outputs(Jitter(-count, uses_tf32)))
-            if count >= least and self._on_all_ranks(noise_ratio(found_runs, expected_runs, quantile) <= NOISE_MARGIN):
+            if count >= least and self.on_all_ranks(noise_ratio(found_runs, expected_runs, quantile) <= NOISE_MARGIN):
                 return True
         return False
 
@@ -159,17 +159,17 @@ class Comparison:
         for _ in range(_REPEATS):
             with Routing(routing):
                 again = probe.run().float()
-            if not self._on_all_ranks(torch.allclose(again, outputs, rtol=0, atol=0, equal_nan=True)):
+            if not self.on_all_ranks(torch.allclose(again, outputs, rtol=0, atol=0, equal_nan=True)):
                 return False
         return True
 
     def _require_no_overflow(self, *outputs: Tensor) -> None:
-        if self.settings.fp16 and not self._on_all_ranks(all(output.isfinite().all() for output in outputs)):
+        if self.settings.fp16 and not self.on_all_ranks(all(output.isfinite().all() for output in outputs)):
             raise UserError(
                 "The model's outputs are not finite before any training. It overflows fp16; run without --fp16."
             )
 
-    def _on_all_ranks(self, holds: bool) -> bool:
+    def on_all_ranks(self, holds: bool) -> bool:
         """Whether a condition holds on all ranks.
 
         All ranks must take the same branch afterwards, because they run their forward passes together.

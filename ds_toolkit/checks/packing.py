@@ -1,7 +1,8 @@
-"""The start-up checks of three optimisations: packing rows, sharing their prefixes, and sequence parallelism."""
+"""The start-up checks of packing rows, of sharing and caching their prefixes, and of sequence parallelism."""
 
 from typing import Any
 
+from ds_toolkit.batching.collate import prefix_batch
 from ds_toolkit.checks.comparison import Probe
 from ds_toolkit.checks.runner import ProbeRunner
 from ds_toolkit.data.examples import Tokens
@@ -13,7 +14,9 @@ from ds_toolkit.ops.attention.packing import (
     packing_failure_reason,
     sharing_disabled_reason,
 )
+from ds_toolkit.ops.attention.prefix_cache import emptied_afterwards
 from ds_toolkit.ops.attention.ulysses import SequenceShard, splitting_error
+from ds_toolkit.tasks.parts.cross_entropy import run_prefixes
 from ds_toolkit.tasks.parts.fast_paths import NOT_PACKED
 from ds_toolkit.utils.notices import notify
 
@@ -109,6 +112,22 @@ def check_sharing(runner: ProbeRunner) -> ProbeRunner:
     ):
         raise splitting_error(fault)
     return runner.with_reason("shared_prefixes", reason)
+
+
+def prefix_cache_fault(runner: ProbeRunner) -> str | None:
+    """Test whether a row keeps its outputs if its prefix comes from the prefix cache. If not, return the reason."""
+    model = runner.model
+    prefix, _, rest = runner.three_rows()
+
+    def after_cached_prefix() -> Any:
+        batch, places = prefix_batch([prefix], [0])
+        with emptied_afterwards(model.module):
+            run_prefixes(model, model.module, batch, "fill")
+            return runner.pack_outputs(*lay_out([prefix + rest], [len(prefix)], places)[:2])
+
+    alone = runner.alone(prefix + rest).part(lambda outputs: outputs[len(prefix) :])
+    is_same = runner.comparison.agree(Probe(after_cached_prefix), alone)
+    return None if is_same else "a row would not get its own result from the cache"
 
 
 def splitting_fault(runner: ProbeRunner, shard: SequenceShard, last_position: int = 0) -> str | None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ds_toolkit.checks.images import check_images
 from ds_toolkit.checks.lengths import check_isolation, check_long_pack, check_long_split
 from ds_toolkit.checks.loss import check_loss
-from ds_toolkit.checks.packing import check_packing, check_sharing, without_packing
+from ds_toolkit.checks.packing import check_packing, check_sharing, prefix_cache_fault, without_packing
 from ds_toolkit.checks.requirements import (
     require_causal,
     require_exact_cache,
@@ -17,6 +17,7 @@ from ds_toolkit.checks.requirements import (
     require_usual_balancing_loss,
 )
 from ds_toolkit.checks.runner import ProbeRunner
+from ds_toolkit.errors import UserError
 from ds_toolkit.models.inspect.noise import draws_noise
 from ds_toolkit.ops.loss.fused_loss import fusion_disabled_reason
 from ds_toolkit.tasks.parts.balancing import BalancedCrossEntropy
@@ -52,6 +53,32 @@ def check_model(runner: ProbeRunner) -> FastPaths:
     return runner.model.paths
 
 
+def check_training(runner: ProbeRunner, cache_disabled_reason: str | None) -> FastPaths:
+    """Run the checks that only a model to be trained needs: whether it draws noise, and can use the prefix cache.
+
+    `cache_disabled_reason` is set if the job rules out the prefix cache. Raise `UserError` if the model has noise and
+    the task needs deterministic outputs.
+    """
+    task, paths = runner.task, runner.model.paths
+    # Ask all ranks, because a pipeline stage sees only the random numbers that its own blocks draw.
+    is_noisy = not runner.comparison.on_all_ranks(not has_noise(runner))
+    if is_noisy and task.is_deterministic:
+        raise UserError(
+            f"{task.name} compares outputs, and this model draws random numbers in training that could not be "
+            "turned off. Add --disable_dropout, or turn that noise off in its config.json."
+        )
+    # With --share_prefixes, the user accepts that rows share their noise.
+    paths = replace(paths, is_noisy=is_noisy and not task.settings.share_prefixes)
+    if not task.is_causal:
+        return paths
+    reason = cache_disabled_reason
+    if not paths.is_on("shared_prefixes"):
+        reason = "no prefixes are shared"
+    elif is_noisy:
+        reason = "a cached prefix runs twice, and would get other dropout or noise each time"
+    return paths.with_reason("prefix_cache", reason or prefix_cache_fault(runner))
+
+
 def check_lengths(runner: ProbeRunner, longest: int, tokens: int) -> FastPaths:
     """Test the model at the run's real sizes, and return the optimisations that are still safe to use.
 
@@ -81,12 +108,11 @@ def shared_with_teacher(runner: ProbeRunner, teacher: FastPaths) -> FastPaths:
 def has_noise(runner: ProbeRunner) -> bool:
     """Whether a forward pass in training mode draws random numbers on this rank, as dropout does.
 
-    The test runs in only two cases: the task needs a deterministic model, or the toolkit turned on prefix sharing
-    without --share_prefixes. In any other case the answer does not matter, and the result is false.
+    The test runs only if the task needs a deterministic model, or if rows share their prefixes. In any
+    other case the answer does not matter, and the result is false.
     """
     task = runner.task
-    may_share_noise = runner.model.paths.is_on("shared_prefixes") and not task.settings.share_prefixes
-    if not (task.is_deterministic or may_share_noise):
+    if not (task.is_deterministic or runner.model.paths.is_on("shared_prefixes")):
         return False
     batch = runner.collate([task.encoder.probe_row(4)])
     return draws_noise(runner.model.module, lambda: runner.loss(batch))

@@ -1,11 +1,12 @@
 """Run `ds-toolkit train` and `ds-toolkit evaluate`. Other commands also start their ranks with `on_ranks` here."""
 
+import gc
 import json
 import os
 import pkgutil
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from typing import Any
 
 from ds_toolkit.cli.flags import read_settings
@@ -23,6 +24,23 @@ def train_or_evaluate(command: str, arguments: list[str]) -> int:
 
 def as_json(result: dict[str, Any]) -> str:
     return json.dumps(result, indent=2)
+
+
+@contextmanager
+def _importing_libraries() -> Iterator[None]:
+    """Keep the garbage collector off the objects that the `with` block creates by importing torch and transformers.
+
+    There are about a million of them, and none is garbage. Each full collection would take half a second to scan them.
+    """
+    if "transformers" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def on_ranks(
@@ -50,8 +68,14 @@ def on_ranks(
 
     environment = dict(os.environ)
     try:
-        with redirect_stdout(sys.stderr if show else sys.stdout), init_rank(settings) as context:
-            result = pkgutil.resolve_name(work)(context, **extra)
+        with ExitStack() as running:
+            running.enter_context(redirect_stdout(sys.stderr if show else sys.stdout))
+            with _importing_libraries():
+                context = running.enter_context(init_rank(settings))
+                context.screen.shows_phases = command in ("train", "evaluate")
+                context.screen.phase("importing the libraries")
+                function = pkgutil.resolve_name(work)
+            result = function(context, **extra)
     except restart.RestartError as error:
         restart.restart_run(error, [command, *arguments], environment)
     if show and context.world.is_main:

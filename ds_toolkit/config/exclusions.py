@@ -311,6 +311,12 @@ EXCLUSIONS = (
         _KEEP_ONE,
     ),
     Exclusion(
+        _training_flag("selective_checkpointing"),
+        (LIGER,),
+        "Liger's kernels overwrite the results of matrix products, which selective checkpointing keeps",
+        _KEEP_ONE,
+    ),
+    Exclusion(
         SECOND_MODEL,
         (TENSORS, EXPERTS, NVME),
         "that job loads two models, and DeepSpeed supports this strategy for only one model in a process",

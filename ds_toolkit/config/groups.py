@@ -178,6 +178,9 @@ class DeviceSettings:
     device_map: str | None = flag(None, "mp, pipeline: each device's layers, as JSON or a JSON file", GENERATE)
     expert_parallel: int | None = flag(None, "divide a MoE model's experts among this many ranks", at_least=1)
     sequence_parallel: int | None = flag(None, "split each micro-batch's tokens over this many ranks", at_least=1)
+    selective_checkpointing: bool | None = flag(
+        None, "save memory: recompute all activations but the results of matrix products (default: on if needed)"
+    )
     tiled_mlp: bool | None = flag(None, "save memory on long rows: run each MLP on one slice of the tokens at a time")
     activation_offloading: bool | None = flag(
         None, "save memory on long rows: checkpoint activations, and keep the blocks' inputs in CPU memory"

@@ -20,6 +20,10 @@ from ds_toolkit.errors import UserError
 # Trainer.
 FLAGS = flags_of(AllGroups) | TASK_FLAGS
 ALL_FLAGS = FLAGS | FORWARDED
+# The flags that turn on the activation checkpointing of whole blocks, or configure it.
+CHECKPOINTING_FLAGS = frozenset(
+    f"{kind}_checkpointing{suffix}" for kind in ("activation", "gradient") for suffix in ("", "_kwargs")
+)
 
 Precision = Literal["fp32", "bf16", "fp16"]
 

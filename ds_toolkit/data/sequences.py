@@ -20,6 +20,7 @@ from ds_toolkit.data.images import within
 from ds_toolkit.data.prefixes import MIN_SHARED, Links, common_length, tree_order
 
 Indices = NDArray[np.int64]
+_Locations = tuple[list[NDArray[np.int32]], Indices, Indices]
 
 
 def branches_of(row: Any) -> list[Any]:
@@ -90,6 +91,7 @@ class Sequences:
 
     def __init__(self, table: datasets.Dataset, row_sizes: Indices) -> None:
         self._table = table
+        self._locations: dict[str, _Locations] = {}
         self.row_tokens = np.add(*row_sizes.T)
         self.has_tokens = "input_ids" in table.column_names
         counts, lengths = np.zeros(len(table), np.int64), np.zeros(0, np.int64)
@@ -140,13 +142,28 @@ class Sequences:
         lengths = np.array([*map(len, stems)])[order]
         return numbers[order], np.where(lengths >= MIN_SHARED, lengths, 0), links if links.any() else None
 
+    def unlearnt_lengths(self, numbers: Indices) -> Indices:
+        """For each of these sequences, count the leading positions at which no token is predicted.
+
+        A sequence's last position is never counted.
+        """
+        learnt = (np.flatnonzero(labels[1:] != IGNORED) for labels in self._values_in("labels", numbers))
+        lengths = self.sizes[numbers, 0].tolist()
+        return np.array([found[0] if len(found) else size - 1 for found, size in zip(learnt, lengths, strict=True)])
+
     def _tokens(self, numbers: Indices) -> list[NDArray[np.int32]]:
-        values, chunks, starts = self._locations
+        tokens = self._values_in("input_ids", numbers)
+        return [*map(self.images.with_image_ids, numbers, tokens)] if len(self.images) else tokens
+
+    def _values_in(self, column: str, numbers: Indices) -> list[NDArray[np.int32]]:
+        """Return these sequences' entries in a column that has one entry for each token."""
+        if column not in self._locations:
+            self._locations[column] = self._locate(column)
+        values, chunks, starts = self._locations[column]
         locations = zip(
             chunks[numbers].tolist(), starts[numbers].tolist(), self.sizes[numbers, 0].tolist(), strict=True
         )
-        tokens = [values[chunk][start : start + length] for chunk, start, length in locations]
-        return [*map(self.images.with_image_ids, numbers, tokens)] if len(self.images) else tokens
+        return [values[chunk][start : start + length] for chunk, start, length in locations]
 
     @cached_property
     def images(self) -> SequenceImages:
@@ -161,15 +178,14 @@ class Sequences:
         numbers = offsets.searchsorted(positions, side="right") - 1
         return SequenceImages(numbers, positions - offsets[numbers], checksums, values, np.stack(sizes, axis=1))
 
-    @cached_property
-    def _locations(self) -> tuple[list[NDArray[np.int32]], Indices, Indices]:
-        """Where each sequence's tokens are in the Arrow file, as three values.
+    def _locate(self, column: str) -> _Locations:
+        """Return where each sequence's entries of a column are in the Arrow file, as three values.
 
-        - A list with the flat token array of each Arrow chunk.
+        - A list with the flat array of each Arrow chunk.
         - For each sequence, the index of its chunk in that list.
-        - For each sequence, the position of its first token in that chunk.
+        - For each sequence, the position of its first entry in that chunk.
         """
-        chunks, stored = self._table.data.column("input_ids").chunks, stored_rows(self._table)[self.rows]
+        chunks, stored = self._table.data.column(column).chunks, stored_rows(self._table)[self.rows]
         chunk_of_row = np.repeat(np.arange(len(chunks)), [len(chunk) for chunk in chunks])
         row_starts = np.concatenate([chunk.offsets.to_numpy()[:-1] for chunk in chunks])
         offsets = self.sizes[:, 0].cumsum() - self.sizes[:, 0]

@@ -119,7 +119,7 @@ def _empty_weight(
     return stored.new_empty(shape, dtype=dtype)
 
 
-def _values(stored: Tensor, form: Format, dtype: torch.dtype | None = None) -> Tensor:
+def values_of(stored: Tensor, form: Format, dtype: torch.dtype | None = None) -> Tensor:
     return dequantise(stored, list(form.shape), *form[1:], dtype or stored.dtype)  # type: ignore[no-any-return]
 
 
@@ -138,14 +138,14 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, states: Tensor, stored: Tensor, bias: Tensor | None, form: Format) -> Tensor:
         ctx.form = form
         ctx.save_for_backward(stored)
-        return builtin_linear(states.to(stored.dtype), _values(stored, form), bias)
+        return builtin_linear(states.to(stored.dtype), values_of(stored, form), bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return gradient @ _values(ctx.saved_tensors[0], ctx.form, gradient.dtype), None, None, None
+        return gradient @ values_of(ctx.saved_tensors[0], ctx.form, gradient.dtype), None, None, None
 
 
-class _Quantised(nn.Module):
+class QuantisedLayer(nn.Module):
     """The base class of quantised linear layers. Reading `weight` returns the dequantised weight."""
 
     formats_4bit: dict[str, Format]
@@ -165,7 +165,7 @@ class _Quantised(nn.Module):
         placeholder: Tensor | None = parameter_slots(self).get("weight")
         if placeholder is not None:
             return placeholder
-        make = _values if self._is_here else _placeholder
+        make = values_of if self._is_here else _placeholder
         return _oriented(self, make(self.weight_4bit, self.formats_4bit["weight"]))
 
     def forward(self, states: Tensor) -> Tensor:
@@ -181,11 +181,11 @@ class _Quantised(nn.Module):
         return matmul_4bit(states.to(stored.dtype), packed, state, bias=self.bias)  # type: ignore[no-any-return]
 
 
-class QuantisedLinear(_Quantised, nn.Linear):  # type: ignore[misc,override]
+class QuantisedLinear(QuantisedLayer, nn.Linear):  # type: ignore[misc,override]
     """`nn.Linear` with a 4-bit weight."""
 
 
-class QuantisedConv1D(_Quantised, Conv1D):  # type: ignore[misc]
+class QuantisedConv1D(QuantisedLayer, Conv1D):  # type: ignore[misc]
     """GPT-2's transposed linear layer with a 4-bit weight."""
 
 
@@ -223,7 +223,7 @@ def install(module: nn.Module, slot: str, form: Format) -> None:
 
 
 @contextmanager
-def dequantised(module: nn.Module, make: Callable[[Tensor, Format], Tensor] = _values) -> Iterator[None]:
+def dequantised(module: nn.Module, make: Callable[[Tensor, Format], Tensor] = values_of) -> Iterator[None]:
     """Temporarily expose a module's quantised weights as plain frozen parameters, under their original names."""
     formats = formats_of(module)
     for slot, form in formats.items():
@@ -243,7 +243,7 @@ def with_placeholders(model: nn.Module, linear_layers: bool) -> AbstractContextM
     peft needs these parameters to add an adapter. If `linear_layers` is false, linear layers get no dummies. Only the
     weights of a mixture's experts, which are stacked in 3D tensors, get them then.
     """
-    modules = (module for module in model.modules() if linear_layers or not isinstance(module, _Quantised))
+    modules = (module for module in model.modules() if linear_layers or not isinstance(module, QuantisedLayer))
     return all_entered(dequantised(module, _placeholder) for module in modules)
 
 
@@ -265,6 +265,6 @@ def restore_lazily(model: nn.Module) -> Callable[[nn.Module], None]:
 
     def fill(module: nn.Module) -> None:
         for blank, stored, form in pending.pop(module, []):
-            blank.data = _oriented(module, _values(stored, form, torch.float32))
+            blank.data = _oriented(module, values_of(stored, form, torch.float32))
 
     return fill

@@ -39,7 +39,9 @@ class CompiledBlocks:
     Outside that context the model is unchanged, so evaluation and saving use the original blocks.
     """
 
-    def __init__(self, blocks: list[nn.Module], device: torch.device) -> None:
+    def __init__(self, blocks: list[nn.Module], device: torch.device, is_selective: bool = False) -> None:
+        """With `is_selective`, the compiler does what --selective_checkpointing does in eager mode."""
+        self._is_selective = is_selective
         if device.type == "cpu":
             show_allocations()
         kinds = {type(block): block for block in blocks}
@@ -56,7 +58,7 @@ class CompiledBlocks:
         Run the backward pass inside the `with` block too, because a backward graph is compiled when it first runs.
         """
         patches = (patched(block, "forward", forward) for block, forward in self._forwards.items())
-        with compiler_settings(), stock_linear(), all_entered(patches):
+        with compiler_settings(self._is_selective), stock_linear(), all_entered(patches):
             yield
 
 

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ds_toolkit.compat.patching import all_entered, patched
 from ds_toolkit.models.inspect.blocks import blocks_of
+from ds_toolkit.ops.selective_checkpointing import keeping_nothing
 
 # The number of slices. An MLP's activations are about six tensors of up to four times the hidden size, and an eighth of
 # that is less than attention's activations.
@@ -52,7 +53,8 @@ def _in_slices(forward: Callable[..., Any], *arguments: Any, **options: Any) -> 
     if options or len(arguments) != 1:
         raise UntileableError
     run = partial(checkpoint, forward, use_reentrant=False) if torch.is_grad_enabled() else forward
-    outputs = [run(part.contiguous()) for part in arguments[0].chunk(SLICES, dim=-2)]
+    with keeping_nothing():
+        outputs = [run(part.contiguous()) for part in arguments[0].chunk(SLICES, dim=-2)]
     if not isinstance(outputs[0], Tensor):
         raise UntileableError
     return torch.cat(outputs, dim=-2)

@@ -8,19 +8,19 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ds_toolkit.compat.deepspeed import native_ops
-from ds_toolkit.config.deepspeed.generate import Config
 from ds_toolkit.config.parallelism import with_split
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.errors import UserError
-from ds_toolkit.planner.budget import COMFORTABLE_FILL, SPEED_TIE, fit_budget, with_initial_budget
+from ds_toolkit.planner.budget import SPEED_TIE
 from ds_toolkit.planner.predict import Candidate, Planner, UntraceableError
+from ds_toolkit.planner.tune import describe_checkpointing, ranked, tune, without_tuning
 from ds_toolkit.utils import words
 
 # The flags that the planner may set, unless the user has set them.
 TUNABLE_FLAGS = {
     *("per_device_train_batch_size", "micro_batch_tokens"),
-    *("activation_checkpointing", "tiled_mlp", "activation_offloading"),
+    *("selective_checkpointing", "activation_checkpointing", "tiled_mlp", "activation_offloading"),
 }
 # The tunable flags that are tried only if nothing else fits, each with its description for messages.
 LONG_ROW_FLAGS = {"tiled_mlp": "tiled MLPs", "activation_offloading": "offloaded activations"}
@@ -57,24 +57,6 @@ def layouts(planner: Planner) -> Iterator[Strategy]:
         yield replace(PRESETS["mp"], group_size=cluster.per_node, **in_process)  # type: ignore[arg-type]
 
 
-def tune(planner: Planner, strategy: Strategy, settings: Settings) -> Candidate:
-    """Find the best options for one strategy, and return the prediction for the job with those options.
-
-    If the job does not fit in memory with `settings`, smaller micro-batches and activation checkpointing are tried. An
-    option that the user has set is not changed. Neither option changes the training result.
-    """
-    with_split(strategy, settings)
-    settings = with_initial_budget(planner, settings)
-    tried = [fit_budget(planner, strategy, settings)]
-    fits_as_given = tried[0].fits and tried[0].settings == settings
-    may_recompute = not (settings.recomputes or settings.given & {"activation_checkpointing", "gradient_checkpointing"})
-    if may_recompute and not fits_as_given:
-        # Some models do not support activation checkpointing.
-        with suppress(UntraceableError):
-            tried.append(fit_budget(planner, strategy, settings.updated({"activation_checkpointing": True})))
-    return use_spare_memory(planner, _ranked(tried)[0], None)
-
-
 def _with_long_row_options(planner: Planner, candidates: list[Candidate]) -> list[Candidate]:
     """If none of the ranked `candidates` fits in memory, add options that save activation memory, and rank again.
 
@@ -85,14 +67,14 @@ def _with_long_row_options(planner: Planner, candidates: list[Candidate]) -> lis
         return candidates
     found = list(candidates)
     for candidate in candidates:
-        strategy, settings = candidate.strategy, with_requested_budget(planner, candidate)
+        strategy, settings = candidate.strategy, without_tuning(planner, candidate)
         # ZeRO-3 leaves the most memory for activations, so sequence parallelism is tried only with ZeRO-3.
         if strategy.shards_parameters and not candidate.is_hopeless and settings.sequence_parallel is None:
             for size in planner.sequence_sizes():
                 with suppress(UserError):
                     found.append(tune(planner, replace(strategy, sequence_size=size), settings))
     for index, candidate in enumerate(found):
-        settings = with_requested_budget(planner, candidate)
+        settings = without_tuning(planner, candidate)
         # Pipelines and tensor parallelism are skipped: each would need new traces, and keeps whole rows on a device.
         may_help = not (candidate.is_hopeless or candidate.strategy.is_split)
         for flag in LONG_ROW_FLAGS:
@@ -100,58 +82,7 @@ def _with_long_row_options(planner: Planner, candidates: list[Candidate]) -> lis
                 with suppress(UserError):
                     found[index] = tune(planner, candidate.strategy, settings.updated({flag: True}))
                     settings = settings.updated({flag: True})
-    return _ranked(found)
-
-
-def with_requested_budget(planner: Planner, candidate: Candidate) -> Settings:
-    """Return a candidate's settings, with --micro_batch_tokens reset to the value that the job had before planning.
-
-    The planner may have lowered that value to save memory, but the original value may fit once other options are on.
-    """
-    return candidate.settings.updated({"micro_batch_tokens": planner.job.settings.micro_batch_tokens})
-
-
-def use_spare_memory(planner: Planner, candidate: Candidate, template: Config | None) -> Candidate:
-    """Turn on the options that use more memory to gain speed, and return the new prediction.
-
-    The options are --ds3_gather_for_generation and --coalesce_grad_reduction. An option is turned on only if the user
-    did not set it, and the job still fits in memory with it.
-    """
-    settings = candidate.settings
-    if (
-        settings.value("reward_funcs")
-        and candidate.strategy.shards_parameters
-        and settings.value("ds3_gather_for_generation") is None
-    ):
-        # Without --ds3_gather_for_generation, ZeRO-3 all-gathers the model for every sampled token. That is so slow
-        # that this option may use all remaining memory.
-        whole = planner.predict(candidate.strategy, settings.updated({"ds3_gather_for_generation": True}), template)
-        candidate = whole if whole.fits else candidate
-    strategy, settings = candidate.strategy, candidate.settings
-    may_coalesce = settings.coalesce_grad_reduction is None and strategy.shards_gradients and not strategy.offloads
-    if may_coalesce and candidate.fill <= COMFORTABLE_FILL:
-        # Coalescing keeps whole gradients through the step, and exchanges them once.
-        coalesced = planner.predict(strategy, settings.updated({"coalesce_grad_reduction": True}), template)
-        is_faster = coalesced.tokens_per_second > (1 + SPEED_TIE) * candidate.tokens_per_second
-        candidate = coalesced if is_faster and coalesced.fill <= COMFORTABLE_FILL else candidate
-    return candidate
-
-
-def _ranked(candidates: list[Candidate]) -> list[Candidate]:
-    """Sort candidates from best to worst.
-
-    The candidates that fit in memory come first, fastest first. Two candidates whose speeds differ by less than the
-    fraction `SPEED_TIE` keep their original order. The candidates that do not fit come last, sorted by how close they
-    come to fitting.
-    """
-    fitting = [candidate for candidate in candidates if candidate.fits]
-    order = []
-    while fitting:
-        threshold = max(candidate.tokens_per_second for candidate in fitting) * (1 - SPEED_TIE)
-        order.append(next(candidate for candidate in fitting if candidate.tokens_per_second >= threshold))
-        fitting.remove(order[-1])
-    others = [candidate for candidate in candidates if not candidate.fits]
-    return order + sorted(others, key=lambda candidate: (candidate.fill, candidate.device_fill))
+    return ranked(found)
 
 
 def rank_strategies(
@@ -173,7 +104,7 @@ def rank_strategies(
     if not candidates:
         raise UserError(next(iter(refusals.values())))
     refusals = {name: reason for name, reason in refusals.items() if name not in accepted}
-    return _with_long_row_options(planner, _ranked(candidates)), refusals
+    return _with_long_row_options(planner, ranked(candidates)), refusals
 
 
 def title(candidate: Candidate) -> str:
@@ -189,15 +120,14 @@ def title(candidate: Candidate) -> str:
 def choose_automatically(planner: Planner, tunes: bool = True) -> tuple[Candidate, str]:
     """Choose the strategy for --strategy auto. Return the strategy's prediction, and a line that explains the choice.
 
-    If `tunes` is false, the planner does not change activation checkpointing, tiled MLPs, activation offloading or
+    If `tunes` is false, the planner does not change checkpointing, tiled MLPs, activation offloading or
     --micro_batch_tokens.
     """
     settings, count = planner.job.settings, len(planner.cluster.devices)
     if not tunes:
         settings = replace(settings, given=settings.given | (TUNABLE_FLAGS - {"per_device_train_batch_size"}))
-    settings = with_initial_budget(planner, settings)
     plain = tune(planner, with_split(PRESETS["ddp" if count > 1 else "single"], settings), settings)
-    plain_fits = plain.fits and plain.settings == settings
+    plain_fits = plain.has_room and describe_checkpointing(plain.settings) == describe_checkpointing(settings)
 
     def is_worth_trying(strategy: Strategy) -> bool:
         if strategy.is_split and getattr(settings, strategy.size_flag) == 1:
@@ -212,15 +142,13 @@ def choose_automatically(planner: Planner, tunes: bool = True) -> tuple[Candidat
 
     best = rank_strategies(planner, settings, list(filter(is_worth_trying, layouts(planner))))[0][0]
     need = f"{words.size(best.needed_bytes + best.allowance_bytes)} of {words.size(best.capacity_bytes)} per device"
-    options = {
-        "micro_batch_tokens": f"micro-batches of {best.token_budget:,} tokens",
-        "recomputes": "activation checkpointing",
-        **LONG_ROW_FLAGS,
-    }
-    changes = [
-        f" with {text}" for name, text in options.items() if getattr(best.settings, name) != getattr(settings, name)
+    changes = [f"micro-batches of {best.token_budget:,} tokens"] if best.is_budget_lowered else []
+    if (checkpointing := describe_checkpointing(best.settings)) != describe_checkpointing(settings):
+        changes.append(checkpointing)
+    changes += [
+        text for flag, text in LONG_ROW_FLAGS.items() if getattr(best.settings, flag) != getattr(settings, flag)
     ]
-    reason = f"auto chose {title(best)}{' and'.join(changes)}: "
+    reason = f"auto chose {title(best)}{' and'.join(f' with {change}' for change in changes)}: "
     reason += f"the fastest that is predicted to fit, in {need}" if best.fits else f"the nearest to fitting, in {need}"
     if not plain_fits and best.strategy != plain.strategy:
         reason += f"; {plain.strategy.name} does not fit with the given options"

@@ -127,7 +127,8 @@ def detected_device(device: torch.device, local_ranks: int, threads: int) -> Dev
         sheet, guesses = detect_datasheet(device)
         return _gpu(name, sheet, memory, guesses)
     rate = _CORE_FLOPS * threads
-    return Device(name, memory, {"fp32": rate, "bf16": rate / 2, "fp16": rate / 2}, _CORE_BANDWIDTH * threads**0.5)
+    rates = {"fp32": rate, "bf16": 2 * rate if hardware.cpu_has_bf16() else rate / 2, "fp16": rate / 2}
+    return Device(name, memory, rates, _CORE_BANDWIDTH * threads**0.5)
 
 
 def cluster_of(devices: list[Device], nodes: int, host_bytes: int | None = None) -> Cluster:

@@ -11,13 +11,13 @@ import torch
 from ds_toolkit.compat.startup import init_lone_group
 from ds_toolkit.config.deepspeed.generate import Config, generate
 from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.planner.budget import fit_budget
-from ds_toolkit.planner.choose import choose_automatically, use_spare_memory, with_requested_budget
+from ds_toolkit.planner.choose import choose_automatically
 from ds_toolkit.planner.cluster import Cluster, cluster_of, detected_device
 from ds_toolkit.planner.fp16_gain import could_use_fp16, fp16_planner, gain_between, with_fp16
 from ds_toolkit.planner.limits import max_row_length
 from ds_toolkit.planner.placement import anatomy_of, choose_placement
 from ds_toolkit.planner.predict import Candidate, Planner, UntraceableError
+from ds_toolkit.planner.tune import describe_checkpointing, tune, without_tuning
 from ds_toolkit.report.fp16_advice import Fp16Gain, fp16_advice
 from ds_toolkit.train.job import Job, is_budget_open
 from ds_toolkit.utils import words
@@ -71,9 +71,9 @@ def _fp16_gain(planner: Planner, chosen: Candidate, template: Config | None) -> 
     if not could_use_fp16(planner.cluster, chosen.settings):
         return None
     try:
-        # Choose the token budget again, as a run with --fp16 would.
-        settings = with_fp16(with_requested_budget(planner, chosen))
-        in_fp16 = fit_budget(fp16_planner(planner), chosen.strategy, settings, template)
+        # Choose the token budget and the checkpointing again, as a run with --fp16 would.
+        settings = with_fp16(without_tuning(planner, chosen))
+        in_fp16 = tune(fp16_planner(planner), chosen.strategy, settings, template)
     except UntraceableError as error:
         # The plan for the actual run, in fp32, is still valid.
         notify(f"There is no prediction for --fp16. {error}")
@@ -82,7 +82,7 @@ def _fp16_gain(planner: Planner, chosen: Candidate, template: Config | None) -> 
 
 
 def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, Config, Forecast | None]:
-    """Choose the job's strategy and tokens per micro-batch, and assign the model's blocks to pipeline stages.
+    """Choose the job's strategy, token budget and checkpointing, and assign the model's blocks to pipeline stages.
 
     Return the updated job, the job's DeepSpeed config, and a `Forecast` of memory use and speed.
 
@@ -108,7 +108,7 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
             if is_automatic:
                 best, reason = choose_automatically(planner)
             else:
-                best = use_spare_memory(planner, fit_budget(planner, job.strategy, job.settings, given), given)
+                best = tune(planner, job.strategy, job.settings, given)
             longest = None if best.fits else max_row_length(planner, best.strategy, best.settings, given)
             return Forecast(best, reason, planner.assumptions(), longest, _fp16_gain(planner, best, given))
         except Exception as error:
@@ -123,6 +123,9 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
     if forecast is None:
         return job, template, None
     chosen = forecast.candidate
+    checkpointing = describe_checkpointing(chosen.settings)
+    if not forecast.reason and checkpointing != describe_checkpointing(job.settings):
+        notify(f"To save memory, the run uses {checkpointing}. That does not change the result.")
     job = placed(replace(job, settings=chosen.settings, strategy=chosen.strategy))
     if forecast.reason:
         notify(forecast.reason + "".join(f" Assumed: {clause}." for clause in forecast.assumptions))

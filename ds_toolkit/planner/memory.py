@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ds_toolkit.planner.memory_models.base import MemoryModel, Sampling, Setup, Teacher, pinned_excess
+from ds_toolkit.planner.memory_models.base import GRADIENT_WIDTH, MemoryModel, Sampling, Setup, Teacher, pinned_excess
 from ds_toolkit.planner.memory_models.zero3 import Zero3
 from ds_toolkit.planner.memory_models.zero12 import Zero12
 from ds_toolkit.planner.tracing.shapes import Shape, shape_of
@@ -30,6 +30,12 @@ def simulate_step(
     if setup.offloads_activations:
         inputs = [timeline.costs(shapes[0])[moment.span].crossing_bytes for moment in share.forward]
         memory.host_bytes += in_flight * setup.recomputed_share * (sum(inputs) + pinned_excess(setup, inputs))
+    # The prefix cache holds keys and values, and their gradients in fp32. Unless a block is recomputed, it also saves a
+    # copy of the keys and values for each micro-batch. The prefixes' own pass needs only the gradients.
+    cached = shapes[-1].tokens * setup.cached_elements if shapes[-1].is_prefixes else 0
+    width = 2 if setup.autocasts else memory.width
+    copies = 1 + (0 if timeline.trace.is_selective else 1 - setup.recomputed_share)
+    tally.add("activations", cached * (copies * width + GRADIENT_WIDTH))
     # Micro-batches come largest first, and everything that accumulates is allocated by the second backward pass. Of the
     # later micro-batches, only three can raise the peak: those with the largest loss and attention, and the last one.
     rest = shapes[in_flight + 1 :]
@@ -38,7 +44,7 @@ def simulate_step(
         if rest
         else []
     )
-    shapes = shapes[: in_flight + 1] + list(dict.fromkeys(notable))
+    shapes = shapes[: in_flight + 1] + sorted(dict.fromkeys(notable), key=lambda shape: shape.is_prefixes)
     uses_pipeline_engine = setup.strategy.has_stages and not setup.strategy.is_in_process
     if uses_pipeline_engine:
         # DeepSpeed's pipeline engine keeps a receive buffer for each neighbouring stage.
@@ -80,6 +86,8 @@ def simulate_step(
     for is_forward, number in _pass_order(len(shapes), in_flight):
         memory.is_last_micro_batch = number == len(shapes) - 1
         if is_forward:
+            if shapes[number].is_prefixes:
+                tally.add("activations", -cached * ((copies - 1) * width + GRADIENT_WIDTH))
             memory.begin_forward()
             # The pipeline engine copies the tensors that it receives, and copies them again for the forward pass. It
             # also packs the tensors that it sends into one new tensor.
@@ -95,6 +103,7 @@ def simulate_step(
     if uses_pipeline_engine and share.exit is None:
         # The last stage still holds the tensor that it received last, and that tensor's gradient.
         hold_boundary(share.entry, -1, 2)
+    tally.add("activations", -cached * width)
     memory.step()
     return memory
 

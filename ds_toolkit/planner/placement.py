@@ -13,6 +13,8 @@ from ds_toolkit.train.job import Job
 # Bytes per 4-bit weight, including the scales. Embeddings and the head take more. The assignment of blocks to stages
 # ignores that, and only the memory plan counts it.
 _FOUR_BIT_WIDTH = 0.52
+# The fraction of a block's activations that selective checkpointing keeps.
+_KEPT_SELECTIVELY = 0.55
 
 
 def anatomy_of(job: Job) -> Anatomy:
@@ -75,6 +77,7 @@ def choose_placement(job: Job, anatomy: Anatomy, cluster: Cluster) -> Placement:
     width = 4 if settings.precision == "fp32" else 2
     trains_all = settings.do_train and not job.has_adapter
     keeping = 1 - 1 / settings.recomputed_every if settings.recomputes else 1
+    keeping *= _KEPT_SELECTIVELY if settings.selective_checkpointing else 1
     footprint = Footprint(
         bytes_per_weight=16 if trains_all else _FOUR_BIT_WIDTH if job.source.quantisation else width,
         bytes_per_activation=width,

@@ -1,10 +1,10 @@
 """Predict the memory use and speed of a job under one strategy and one set of options."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from ds_toolkit.batching.schedule import Layout
 from ds_toolkit.config.deepspeed.generate import Config, Sizing, generate
@@ -19,11 +19,11 @@ from ds_toolkit.models.load.build import build_meta_model
 from ds_toolkit.ops.attention.ulysses import sequence_sizes
 from ds_toolkit.parallel.experts import FAMILIES, require_divisible_experts
 from ds_toolkit.parallel.tensor import partition_config
+from ds_toolkit.planner.case import Case
 from ds_toolkit.planner.cluster import Cluster
-from ds_toolkit.planner.memory import simulate_step
-from ds_toolkit.planner.memory_models.base import GRADIENT_WIDTH, PARTS, MemoryModel, Setup, Teacher
+from ds_toolkit.planner.memory_models.base import GRADIENT_WIDTH, PARTS, Setup, Teacher
 from ds_toolkit.planner.placement import anatomy_of, capacities, choose_placement
-from ds_toolkit.planner.rollouts import sampling_of
+from ds_toolkit.planner.rollouts import key_value_elements, sampling_of
 from ds_toolkit.planner.speed import step_cost
 from ds_toolkit.planner.steps import SampledSteps
 from ds_toolkit.planner.tracing.outline import Variant, weights_of
@@ -35,9 +35,8 @@ from ds_toolkit.train.step.meter import WARM_UP_STEPS
 
 # The bytes per element in which ranks exchange gradients, by the DeepSpeed config's "communication_data_type".
 _SENT_WIDTHS = {"fp16": 2, "bf16": 2}
-# Assumed memory beside the tensors. A GPU needs its CUDA context, NCCL's buffers, and slack for fragmentation. A CPU
-# rank needs as much as a CUDA context for its libraries, and slack for malloc. Slack is a fraction of the tensors.
-_CONTEXT_BYTES, _NCCL_BYTES, _GPU_SLACK, _CPU_SLACK = 600 * 2**20, 500 * 2**20, 0.05, 0.4
+# The speed is predicted from this many of the run's first steps.
+_TIMED_STEPS = 4
 
 
 class UntraceableError(UserError):
@@ -74,6 +73,13 @@ class Candidate:
     shared_token_share: float
     # Whether the parameters and the optimizer state alone exceed the capacity.
     is_hopeless: bool
+    # Whether the planner took a smaller token budget than the speed calls for, to save memory.
+    is_budget_lowered: bool = False
+
+    @property
+    def has_room(self) -> bool:
+        """Whether the job fits in memory without giving up speed for it."""
+        return self.fits and not self.is_budget_lowered
 
     @property
     def fits(self) -> bool:
@@ -89,82 +95,9 @@ class Candidate:
         return self.fits or self.device_fill <= 1
 
 
-@dataclass
-class Case:
-    """Simulates the memory of a job's steps under one strategy.
-
-    A `Case` holds what those simulations share: the traced model, and the part of the model on each pipeline stage.
-    """
-
-    job: Job
-    cluster: Cluster
-    timeline: Timeline
-    setup: Setup
-    # For each pipeline stage: its part of the model, and the memory of its smallest device.
-    shares: list[Share]
-    capacities: list[int]
-    simulated: dict[Any, MemoryModel] = field(default_factory=dict)
-
-    def simulate(self, stage: int, shapes: list[Shape], replica: int, has_stepped: bool = True) -> MemoryModel:
-        """Simulate one rank's optimizer step over the micro-batches in `shapes`, and return the memory counts.
-
-        `has_stepped` is false for a run's first step, before which the optimizer has no state.
-        """
-        strategy = self.job.strategy
-        # Under sequence parallelism, a rank computes the loss on at most its own part of the tokens.
-        shapes = [
-            shape._replace(items=min(shape.items, -(-shape.tokens // strategy.sequence_size))) for shape in shapes
-        ]
-        in_flight = min(strategy.group_size - stage, len(shapes)) if strategy.is_pipelined else 1
-        # Replicas differ in memory only under ZeRO-1 and ZeRO-2.
-        key = (stage, tuple(shapes), replica if strategy.zero_stage in (1, 2) else 0, has_stepped)
-        if key not in self.simulated:
-            self.simulated[key] = simulate_step(
-                self.timeline, self.shares[stage], self.setup, shapes, replica, in_flight, has_stepped
-            )
-        return self.simulated[key]
-
-    def worst_case(self, shapes: list[Shape]) -> list[MemoryModel]:
-        """Simulate a step over the micro-batches in `shapes`, and return one `MemoryModel` for each pipeline stage.
-
-        If several ranks run a stage, the result is for the rank with the highest peak memory.
-        """
-        # Simulate only the first and the last replica, because their ZeRO partitions have the model's largest weights.
-        ends = {0, self.setup.replicas - 1}
-        by_stage = ([self.simulate(stage, shapes, replica) for replica in ends] for stage in range(len(self.shares)))
-        return [max(memories, key=lambda memory: memory.tally.peak) for memories in by_stage]
-
-    @property
-    def ranks_per_node(self) -> int:
-        return min(self.cluster.per_node, self.job.world.size)
-
-    def tightest(self, memories: list[MemoryModel]) -> tuple[float, int]:
-        """Find the pipeline stage whose device is fullest, and return that device's peak bytes and available bytes."""
-        peaks = [memory.tally.peak for memory in memories]
-        return max(zip(peaks, self.capacities, strict=True), key=lambda pair: pair[0] / pair[1])
-
-    def fills(self, memories: list[MemoryModel]) -> tuple[float, float]:
-        """Return two ratios of needed to available memory: first for the fullest device, and then for the host."""
-        needed, capacity = self.tightest(memories)
-        needed += self.allowance(needed)
-        offloaded = self.ranks_per_node * max(memory.host_bytes for memory in memories)
-        host = offloaded if self.cluster.on_gpus else offloaded + self.ranks_per_node * needed
-        return needed / capacity, host / self.cluster.host_bytes
-
-    def allowance(self, peak: float) -> float:
-        """Estimate the bytes that a rank needs in addition to its tensors, whose peak is `peak` bytes.
-
-        For a GPU, the estimate covers the CUDA context, NCCL's buffers and fragmentation. For a CPU rank, the estimate
-        covers the libraries and malloc's overhead.
-
-        With --memory_limit, the estimate includes only the memory that counts towards that limit. For a GPU, that is
-        the fragmentation. For a CPU rank, the estimate is then zero.
-        """
-        if self.job.settings.memory_limit:
-            return _GPU_SLACK * peak if self.cluster.on_gpus else 0
-        if self.cluster.on_gpus:
-            return _CONTEXT_BYTES + (_NCCL_BYTES if self.job.world.size > 1 else 0) + _GPU_SLACK * peak
-        return _CONTEXT_BYTES + _CPU_SLACK * peak
+class Speed(NamedTuple):
+    tokens_per_second: float
+    sent_bytes_per_step: int
 
 
 class Planner:
@@ -192,8 +125,11 @@ class Planner:
         caches_reference = self.job.task.objective.references is not None
         # Each clause, and whether it applies to this job.
         clauses = {
-            f"{self.job.settings.kernel_flag} changes neither memory nor speed, since the planner does not model it": (
-                self.job.settings.kernel_flag
+            "--use_liger_kernel changes neither memory nor speed, since the planner does not model it": (
+                self.job.settings.use_liger_kernel
+            ),
+            "--torch_compile fuses each block's elementwise operations, and compiling itself takes no time": (
+                self.job.settings.torch_compile
             ),
             "with --expert_parallel, the experts of every rank get the same number of tokens": (
                 any(case.job.strategy.shards_experts for case in cases)
@@ -268,10 +204,7 @@ class Planner:
             ]
         highest = max(measured, key=lambda memory: memory.tally.peak).tally
         needed, capacity = case.tightest(worst_case)
-        costs = [
-            step_cost(case.timeline, case.shares, case.setup, shapes, cluster, settings.precision)
-            for shapes in [max(step, key=lambda shapes: sum(shape.tokens for shape in shapes)) for step in steps[:4]]
-        ]
+        speed = self.speed(case, settings)
         # The bytes of parameters and optimizer state on each stage. `is_hopeless` compares their sum with the capacity
         # of all stages, because smaller micro-batches may move blocks between stages.
         states = [memory.tally.at_peak["parameters"] + memory.tally.at_peak["optimizer"] for memory in worst_case]
@@ -292,11 +225,24 @@ class Planner:
             host_bytes=round(case.ranks_per_node * max(memory.host_bytes for memory in worst_case)),
             host_needed_bytes=round(host_fill * cluster.host_bytes),
             nvme_bytes=round(case.ranks_per_node * max(memory.disk_bytes for memory in worst_case)),
-            sent_bytes_per_step=round(fmean(cost.sent_bytes for cost in costs)),
-            tokens_per_second=fmean(self.steps.tokens[:4]) / fmean(cost.seconds for cost in costs),
+            sent_bytes_per_step=speed.sent_bytes_per_step,
+            tokens_per_second=speed.tokens_per_second,
             shared_token_share=sum(shape.shared for step in steps for shapes in step for shape in shapes)
             / sum(self.steps.tokens),
         )
+
+    def speed(self, case: Case, settings: Settings) -> Speed:
+        """Predict the speed of a `Case` with the token budget in `settings`. This is much quicker than `predict`."""
+        job = replace(case.job, settings=settings)
+        steps = self.steps.first(self._layout(job, case.timeline), job.needs_image_in_each_batch, _TIMED_STEPS)
+        # Each step takes as long as its replica with the most tokens.
+        slowest = [max(step, key=lambda shapes: sum(shape.tokens for shape in shapes)) for step in steps]
+        costs = [
+            step_cost(case.timeline, case.shares, case.setup, shapes, self.cluster, settings.precision)
+            for shapes in slowest
+        ]
+        seconds, sent_bytes = fmean(cost.seconds for cost in costs), fmean(cost.sent_bytes for cost in costs)
+        return Speed(fmean(self.steps.tokens[:_TIMED_STEPS]) / seconds, round(sent_bytes))
 
     def case(self, strategy: Strategy, settings: Settings, template: Config | None) -> Case:
         """Return the `Case` that simulates the job's memory use under this strategy. The result is cached."""
@@ -333,6 +279,8 @@ class Planner:
             generation=min(device.generation for device in cluster.devices),
             masks_windows=bool(window and job.rows.longest()[0] >= window),
             sequence_shards=strategy.sequence_size,
+            is_selective=bool(settings.selective_checkpointing),
+            is_compiled=settings.torch_compile,
             tiles_mlps=bool(settings.tiled_mlp),
             offloads_activations=settings.offloads_activations,
             image_size=self.steps.costliest_image,
@@ -355,6 +303,7 @@ class Planner:
             teacher=self._teacher(job, variant),
             offloads_activations=variant.offloads_activations,
             key_share=(getattr(text, "num_key_value_heads", None) or heads) / heads,
+            cached_elements=key_value_elements(job, 1) if job.task.is_causal else 0,
             sent_gradient_width=_SENT_WIDTHS.get(str(config.get("communication_data_type")).lower(), GRADIENT_WIDTH),
         )
         return Case(job, cluster, timeline, setup, self._shares(job, timeline), sizes)
@@ -403,14 +352,17 @@ class Planner:
     def _layout(self, job: Job, timeline: Timeline) -> Layout:
         """Return the `Layout`, which tells the scheduler how to divide a step's rows into micro-batches.
 
-        The layout may use two optimisations: packing rows into one sequence, and computing a prefix that rows share
-        only once. Training tests both on the real model at start-up. The planner has no real model, so it predicts the
-        results of those tests from a pass on fake tensors.
+        The layout may use three optimisations: packing rows into one sequence, computing a prefix that rows share only
+        once, and caching such a prefix. Training tests these on the real model at start-up. The planner has no real
+        model, so it predicts the results of those tests from a pass on fake tensors.
         """
         trace, requested = timeline.trace, job.settings.share_prefixes
         is_noisy = trace.is_noisy or bool(job.settings.forwarded.get("neftune_noise_alpha"))
         shares = trace.can_share and (not is_noisy if requested is None else requested)
-        return replace(job.layout(job.token_budget(job.rows)), packed=trace.packs, shares=shares)
+        caches = shares and not is_noisy and job.prefix_cache_disabled_reason is None
+        return replace(
+            job.layout(job.token_budget(job.rows)), packed=trace.packs, shares=shares, caches_prefixes=caches
+        )
 
     def _teacher(self, job: Job, variant: Variant) -> Teacher | None:
         if job.second_model is None or job.task.objective.references is not None:

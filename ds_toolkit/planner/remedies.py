@@ -1,18 +1,21 @@
 """Suggest changes to a job or its hardware, for a job that does not fit in memory or fits only with offloading."""
 
 import math
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ds_toolkit.config.flag_words import flag_words
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.quantisation import Quantisation
-from ds_toolkit.planner.choose import LONG_ROW_FLAGS, TUNABLE_FLAGS, rank_strategies, tune
+from ds_toolkit.planner.choose import LONG_ROW_FLAGS, TUNABLE_FLAGS, rank_strategies
 from ds_toolkit.planner.limits import max_row_length
 from ds_toolkit.planner.predict import Candidate, Planner
+from ds_toolkit.planner.tune import checkpointing_flags, tune
 from ds_toolkit.train.job import is_budget_open, overflow_in
 
 _MOST_DEVICES = 4096
@@ -112,7 +115,7 @@ def _options(planner: Planner, candidate: Candidate) -> str:
         f"--strategy {strategy.name}": True,
         # If the user set no micro-batch size, the run chooses the token budget itself.
         f"--micro_batch_tokens {candidate.token_budget}": not is_budget_open(planner.job.settings),
-        "--activation_checkpointing": settings.recomputes,
+        **{shlex.join(flag_words(name, value)): True for name, value in checkpointing_flags(settings).items()},
         f"--sequence_parallel {strategy.sequence_size}": strategy.splits_tokens,
         **{f"--{flag}": getattr(settings, flag) for flag in LONG_ROW_FLAGS},
     }

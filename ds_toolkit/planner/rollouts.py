@@ -42,8 +42,8 @@ def sampling_of(job: Job) -> Sampling | None:
         sequences,
         new,
         batches,
-        prompt_cache_bytes=prompts * width * _cached_elements(job, longest - new, grows=False),
-        cache_bytes=sequences * width * _cached_elements(job, held, grows=new > SPARE_POSITIONS + 1),
+        prompt_cache_bytes=prompts * width * key_value_elements(job, longest - new),
+        cache_bytes=sequences * width * key_value_elements(job, held, grows=new > SPARE_POSITIONS + 1),
         score_bytes=sequences * 4 * copies * job.source.vocabulary,
         reward_model_bytes=width
         * sum(census(build_meta_model(judge.source, judge.settings)).total for judge in task.sampling.rewards.models),
@@ -53,7 +53,7 @@ def sampling_of(job: Job) -> Sampling | None:
     )
 
 
-def _cached_elements(job: Job, length: int, grows: bool) -> int:
+def key_value_elements(job: Job, length: int, grows: bool = False) -> int:
     """Return the number of elements in the key-value cache of one sequence of `length` tokens.
 
     Set `grows` if the cache is enlarged during sampling. Enlarging copies one layer's cache at a time, so the result

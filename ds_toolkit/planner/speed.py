@@ -13,6 +13,9 @@ from ds_toolkit.planner.tracing.timeline import Share, Timeline
 
 # Seconds on a Zen 3 core: Python's overhead per operator, and ZeRO-3's hooks per module and micro-batch.
 _OPERATOR, _HOOKS = 10e-6, 1e-3
+# Assumed for --torch_compile: the fraction of a trace's operators and memory traffic that remains after fusion. Such a
+# trace also counts the elementwise operations that the backward pass repeats.
+_UNFUSED_SHARE = 0.35
 # The latency of a collective in seconds. The CPU figure is the mean time of a tiny collective between matrix products,
 # when gloo's threads have to wait for a core. That is ten times the latency on idle ranks.
 _GPU_LATENCY, _CPU_LATENCY = 30e-6, 3e-3
@@ -43,25 +46,23 @@ def step_cost(
     strategy, latency = setup.strategy, _GPU_LATENCY if cluster.on_gpus else _CPU_LATENCY
     # All ranks wait for the slowest device.
     device = min(cluster.devices, key=lambda device: device.flops[precision])
-    by_shape = {
-        shape: [_pass_seconds(timeline, share, shape, device, precision) for share in shares] for shape in set(shapes)
-    }
-    passes = [by_shape[shape] for shape in shapes]
-    compute = sum(map(sum, passes))
+    # For each micro-batch, the time on each stage.
+    passes = [*zip(*(_pass_seconds(timeline, share, shapes, device, precision) for share in shares), strict=True)]
+    compute: float = sum(map(sum, passes))
     if strategy.is_pipelined:
         # The slowest stage sets the pace, after the first micro-batch has passed through the other stages.
         compute = sum(map(max, passes)) + sum(passes[0]) - max(passes[0])
     forward = [replace(share, backward=[]) for share in shares]
     if setup.balances:
         # Every micro-batch but the first has an extra forward pass, which counts the tokens routed to each expert.
-        compute += sum(
-            _pass_seconds(timeline, forward[0], shape._replace(items=0), device, precision) for shape in shapes[1:]
-        )
+        without_loss = [shape._replace(items=0) for shape in shapes[1:]]
+        compute += sum(_pass_seconds(timeline, forward[0], without_loss, device, precision))
     if extra := setup.extra_passes + (setup.teacher.relative_work if setup.teacher else 0):
         # These forward passes are not pipelined, so the times of all stages add up.
-        compute += extra * sum(
-            _pass_seconds(timeline, share, shape, device, precision) for share in forward for shape in shapes
-        )
+        compute += extra * sum(sum(_pass_seconds(timeline, share, shapes, device, precision)) for share in forward)
+    if shapes[-1].is_prefixes:
+        # An extra forward pass fills the prefix cache.
+        compute += sum(sum(_pass_seconds(timeline, share, shapes[-1:], device, precision)) for share in forward)
     if strategy.shards_parameters:
         hooks = len(shapes) * timeline.trace.modules * _HOOKS
         compute = max(compute, hooks) if cluster.on_gpus else compute + hooks
@@ -106,12 +107,9 @@ def _sampling_cost(
     forward, (everything, _, _) = replace(share, backward=[]), _sizes(share)
     prompts = shape_of([(sampling.prompt_length, 0)] * sampling.prompts, sampling.prompts, timeline.trace.packs)
     tokens = shape_of([(1, 0)] * sampling.sequences, sampling.sequences, timeline.trace.packs)
-    reading = (everything + sampling.cache_bytes) / device.memory_bandwidth
-    per_token = _pass_seconds(timeline, forward, tokens, device, precision)
-    per_token = max(per_token, reading) if device.generation else per_token + reading
-    seconds = sampling.batches * (
-        _pass_seconds(timeline, forward, prompts, device, precision) + sampling.new_tokens * per_token
-    )
+    for_prompts, per_token = _pass_seconds(timeline, forward, [prompts, tokens], device, precision)
+    per_token += sampling.cache_bytes / device.memory_bandwidth
+    seconds = sampling.batches * (for_prompts + sampling.new_tokens * per_token)
     is_whole = setup.samples_whole(sum(weight.elements for weight in share.weights.values()))
     gathers = 1 if is_whole else sampling.batches * sampling.new_tokens
     sent = gathers * everything * (setup.replicas - 1) if setup.strategy.shards_parameters else 0
@@ -119,18 +117,22 @@ def _sampling_cost(
     return StepCost(seconds / sampling.steps, sent / sampling.steps)
 
 
-def _pass_seconds(timeline: Timeline, share: Share, shape: Shape, device: Device, precision: str) -> float:
-    """Return the seconds that one pipeline stage spends computing one micro-batch.
+def _pass_seconds(timeline: Timeline, share: Share, shapes: list[Shape], device: Device, precision: str) -> list[float]:
+    """Return the seconds that one pipeline stage spends computing each of these micro-batches.
 
     On a CPU, Python's overhead is added to the kernels' time. On a GPU the two overlap, so only the longer one counts.
     """
-    by_span = timeline.costs(shape)
-    costs = [by_span[moment.span] for moment in (*share.forward, *share.backward)]
-    flops, written = sum(cost.flops for cost in costs), sum(cost.written_bytes for cost in costs)
-    # Each byte that is written is also read about twice.
-    work = flops / device.flops[precision] + 3 * written / device.memory_bandwidth
-    overhead = sum(cost.operators for cost in costs) * _OPERATOR
-    return max(work, overhead) if device.generation else work + overhead
+    # The forward and the backward pass each read all weights, however few tokens the micro-batch has.
+    weight_bytes = _sizes(share)[0] * (2 if share.backward else 1)
+    unfused = _UNFUSED_SHARE if timeline.trace.is_compiled else 1
+    seconds = []
+    for work in timeline.work([*share.forward, *share.backward], shapes):
+        # Each byte that is written is also read about twice.
+        moved = weight_bytes + 3 * unfused * work.written_bytes
+        kernels = work.flops / device.flops[precision] + moved / device.memory_bandwidth
+        overhead = unfused * work.operators * _OPERATOR
+        seconds.append(max(kernels, overhead) if device.generation else kernels + overhead)
+    return seconds
 
 
 def _sizes(share: Share) -> tuple[float, float, float]:

@@ -82,12 +82,13 @@ class SampledSteps:
         source, target = (self._sequences.sizes[within.argmax()] * budget // (count * length)).tolist()
         return self.micro_batch((source, target), count, is_packed)
 
-    def _schedule_first(self, layout: Layout, needs_image: bool) -> list[list[list[Shape]]]:
-        """Return the micro-batch shapes of the run's first steps, indexed by step and then by data-parallel replica."""
+    def _schedule_first(self, layout: Layout, needs_image: bool, count: int = SAMPLED_STEPS) -> list[list[list[Shape]]]:
+        """Return the micro-batch shapes of the first `count` steps, indexed by step and then by replica."""
+        steps = self._steps[:count]
         if not self._sequences.has_tokens:
             # Without data, all steps are alike.
-            return [self._shapes(self._steps[0], layout, needs_image)] * len(self._steps)
-        return [self._shapes(step, layout, needs_image) for step in self._steps]
+            return [self._shapes(steps[0], layout, needs_image)] * len(steps)
+        return [self._shapes(step, layout, needs_image) for step in steps]
 
     def _schedule_worst_case(self, layout: Layout, needs_image: bool) -> list[list[list[Shape]]]:
         """Return the micro-batch shapes of the steps that need the most memory, indexed by step and then by replica.
@@ -104,6 +105,10 @@ class SampledSteps:
 
     def _shapes(self, step: NDArray[np.int64], layout: Layout, needs_image: bool) -> list[list[Shape]]:
         def shape_for(planned: MicroBatch) -> Shape:
+            if planned.is_prefixes:
+                prefixes = self.shape([(length, 0) for length in planned.cached], 0, layout.packed, planned.shared)
+                # The prefixes' tokens were counted as saved in the other micro-batches, and are computed here.
+                return prefixes._replace(shared=-planned.computed_tokens, is_prefixes=True)
             sizes = [(source, target) for source, target in self._sequences.sizes[planned.sequences].tolist()]
             values = self._sequences.images.computed_values(planned.sequences, planned.shared)
             if needs_image and not values and (images := self.job.task.encoder.images):

@@ -156,12 +156,20 @@ def _memory(candidate: dict[str, Any]) -> list[str]:
     return [candidate["title"], *map(_size, (*candidate["parts"].values(), *totals))]
 
 
+def _checkpointing(candidate: dict[str, Any]) -> str:
+    every = candidate["checkpointed_every_n_layers"]
+    if every == 1:
+        return "yes"
+    levels = ["selective"] if candidate["selective_checkpointing"] else []
+    return ", ".join([*levels, f"1 block in {every}"] if every else levels) or "no"
+
+
 def _speed(candidate: dict[str, Any]) -> list[str]:
     long_row_words = [word for option, word in _LONG_ROW_WORDS.items() if candidate[option]]
     return [
         candidate["title"],
         *(f"{candidate[name]:,}" for name in ("used_micro_batch_tokens", "largest_micro_batch_tokens", "longest_row")),
-        ", ".join(["yes" if candidate["activation_checkpointing"] else "no", *long_row_words]),
+        ", ".join([_checkpointing(candidate), *long_row_words]),
         _size(candidate["sent_bytes_per_step"]),
         f"{candidate['tokens_per_second']:,.0f}",
         words.duration(candidate["seconds_to_finish"]) if candidate["seconds_to_finish"] else "-",

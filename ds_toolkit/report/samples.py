@@ -34,6 +34,7 @@ def sample(trainer: StepTrainer, label: str) -> dict[str, str]:
     else:
         return {}
     shown = {"prompt": prompt}
+    trainer.show_phase("answering the sample prompt")
     # Defer an error only if forward passes run no collectives, because otherwise the other ranks would hang in one.
     works_alone = job.world.size == 1 or not job.ranks_share_passes
     with trainer.inferring(), trainer.stopping.holding() if works_alone else nullcontext():

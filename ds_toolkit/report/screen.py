@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import IO, Any, cast
@@ -14,6 +15,9 @@ from rich.text import Text
 
 from ds_toolkit.distributed import signals
 from ds_toolkit.utils.text import printable
+
+# Without a terminal, a line reports the progress of a long loop after this many seconds.
+_QUIET_SECONDS = 15
 
 
 class _Output:
@@ -59,6 +63,7 @@ class Screen:
         output = cast(IO[str], _Output(sys.stdout))
         self.console = Console(file=output, quiet=not is_main, soft_wrap=True, highlight=False)
         self.shows_bars = shows_bars and is_main and self.console.is_terminal
+        self.shows_phases = False
         self.bars = Progress(
             TextColumn("{task.description}"),
             BarColumn(bar_width=20),
@@ -84,9 +89,21 @@ class Screen:
             indented = printable(value).replace("\n", "\n" + " " * 12)
             self.console.print(Text.assemble((f"{label:<12}", "bold"), indented))
 
+    def phase(self, description: str) -> None:
+        """Say what a command starts to do, such as "loading the model". Only `train` and `evaluate` show phases."""
+        if self.shows_phases:
+            self.console.print(Text(f"{description} ...", "dim"))
+
     def track(self, positions: range, description: str) -> Iterable[int]:
+        """Iterate over `positions` with a progress bar. Without a terminal, print a line now and then instead."""
         bar = self.bars.add_task(description, total=len(positions), status="")
-        for position in positions:
+        if not self.shows_bars:
+            self.phase(description)
+        last_line = time.monotonic()
+        for done, position in enumerate(positions, 1):
             yield position
             self.bars.advance(bar)
+            if not self.shows_bars and done < len(positions) and time.monotonic() - last_line > _QUIET_SECONDS:
+                self.phase(f"{description}: {done:,} of {len(positions):,} batches")
+                last_line = time.monotonic()
         self.bars.remove_task(bar)

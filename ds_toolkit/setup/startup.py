@@ -30,6 +30,7 @@ from ds_toolkit.config.deepspeed.resolve import nvme_parent, resolve
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.experts import give_every_expert_a_gradient
+from ds_toolkit.models.identity import model_identity
 from ds_toolkit.models.inspect.noise import turn_off_noise
 from ds_toolkit.models.inspect.vision import tower_calls
 from ds_toolkit.models.load.build import build_meta_model, build_model, write_random_weights
@@ -83,12 +84,16 @@ def open_trainer(
         # Recovery from an out-of-memory error has changed the strategy.
         template = generate(job.strategy)
         init_lone_group(job.world.device)
+    if job.train is not None and (predicts or job.settings.strategy == "auto"):
+        context.screen.phase("planning memory and speed")
     job, ds_template, forecast = resolve_strategy(job, template, predicts=predicts)
     on_resolved(job)
     pins_buffers = job.world.device.type == "cuda" and job.strategy.offloads
     if pins_buffers and can_pin_exact_sizes(job.settings.offloads_activations):
         pin_exact_sizes()
+    context.screen.phase("loading the model")
     trainer = build_trainer(job, ds_template, context.screen, cleanup, **options)
+    trainer.show_phase = context.screen.phase
     if job.train is None:
         trainer.start_without_training()
     return trainer, forecast
@@ -266,6 +271,9 @@ def _with_files(job: Job, cleanup: ExitStack) -> ModelSource:
 
 
 def _load(job: Job, source: ModelSource) -> Any:
+    # Remote code may change while the model's files do not, and a temporary folder would never be seen again.
+    if source is job.source and not job.settings.trust_remote_code:
+        job.loaded.files_identity = job.world.on_main_without_timeout(lambda: model_identity(source))
     absent = job.placement.blocks_outside(job.dims.stage) if job.placement and not job.strategy.is_in_process else []
     return build_model(
         source,

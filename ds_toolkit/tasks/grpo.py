@@ -184,6 +184,8 @@ class RolloutCollator:
 class ClippedSurrogate(Objective[RolloutBatch]):
     """PPO's clipped loss on the completions' tokens, plus an optional KL penalty against the initial model."""
 
+    allows_prefix_cache = True
+
     def __init__(self, flags: GrpoFlags) -> None:
         self.flags, self.extra_passes = flags, 1 if flags.beta else 0
 

@@ -16,7 +16,7 @@ from transformers import TrainingArguments
 
 from ds_toolkit.batching.batches import Batch
 from ds_toolkit.batching.schedule import Layout
-from ds_toolkit.batching.steps import Position, StepOrder, plan_step
+from ds_toolkit.batching.steps import Position, StepOrder, plan_step, saved_tokens
 from ds_toolkit.checkpoints.data_record import has_same_raw_rows
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.exclusions import require_compatible
@@ -196,6 +196,17 @@ class Job:
         """
         return bool(self.settings.coalesce_grad_reduction) and self.strategy.shards_gradients
 
+    @property
+    def prefix_cache_disabled_reason(self) -> str | None:
+        """Why the task or the strategy rules out the prefix cache, or None if only the model could."""
+        if not self.task.objective.allows_prefix_cache or self.source.processor:
+            return "the task needs every token of a row in its micro-batch"
+        if self.strategy.splits_tokens:
+            return "sequence parallelism splits a micro-batch's tokens over the ranks"
+        if self.strategy.has_stages and not self.strategy.is_in_process:
+            return "the pipeline engine decides the order of the passes"
+        return None
+
     def capacity(self, device: torch.device) -> int:
         """Return how many bytes the job may use on one of this rank's devices."""
         whole = hardware.memory_bytes(device, self.world.local_size) // self.world.ranks_on_gpu
@@ -336,6 +347,7 @@ class Job:
             least_micro_batches=strategy.least_micro_batches if training else 1,
             stages=strategy.group_size if strategy.is_pipelined and training else 1,
             shares=paths.shares(training),
+            caches_prefixes=training and paths.shares(training) and paths.is_on("prefix_cache"),
             isolation_length=paths.isolation_length,
             sequences_per_row=self.task.sequences_per_row,
             tokens_per_value=self.tokens_per_value,
@@ -348,5 +360,5 @@ class Job:
         """
         layout, sizes = replace(self.layout(self.token_budget(self.rows)), packed=True, shares=True), self.rows.sizes()
         steps = list(islice(self.step_order().endless(), SAMPLED_STEPS))
-        planned = [batch for step in steps for share in plan_step(self.rows, step, layout) for batch in share]
-        return sum(sum(batch.shared) for batch in planned) / sum(int(sizes[step].sum()) for step in steps)
+        saved = sum(saved_tokens(plan_step(self.rows, step, layout)) for step in steps)
+        return saved / sum(int(sizes[step].sum()) for step in steps)

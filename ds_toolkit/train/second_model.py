@@ -32,7 +32,7 @@ class SecondModel(RankModel):
         super().__init__(job, network=model, module=model)
         strategy, device = job.strategy, job.world.device
         if strategy.shards_parameters:
-            _shard(job, model)
+            self.engine = _shard(job, model)
         elif job.placement and strategy.is_in_process:
             place(model, job.placement, job.devices)
         elif job.placement:
@@ -56,19 +56,18 @@ class SecondModel(RankModel):
             for tensor in (parameter, own_part(parameter)):
                 tensor.data = tensor.data.new_empty(0)
         self.job.loaded.module, self.job.loaded.running = None, nullcontext
-        del self.network, self.module, self.stage, self.kernels
+        del self.network, self.module, self.stage, self.kernels, self.engine
         clear_device_cache(garbage_collection=True)
 
 
-def _shard(job: Job, model: Any) -> None:
-    """Shard the model with ZeRO-3, for forward passes only.
-
-    The DeepSpeed engine is not kept, because the hooks that it adds to the model are enough to gather the weights.
-    """
+def _shard(job: Job, model: Any) -> Any:
+    """Shard the model with ZeRO-3, for forward passes only, and return DeepSpeed's engine."""
     import deepspeed
 
     assert job.ds_config
     config = copy.deepcopy(job.ds_config)
     config["zero_optimization"].pop("offload_optimizer", None)
     with gathering_by_block(blocks_of(model)):
-        deepspeed.initialize(model=model, config=config)[0].eval()
+        engine = deepspeed.initialize(model=model, config=config)[0]
+    engine.eval()
+    return engine

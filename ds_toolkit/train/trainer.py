@@ -38,6 +38,7 @@ from ds_toolkit.train.step.progress import Progress
 from ds_toolkit.train.step.runner import StepRunner
 from ds_toolkit.train.step.source import seed_step
 from ds_toolkit.train.step.stopping import CollectiveCallback, ErrorsAsItems, HoldingHandler
+from ds_toolkit.utils.host_heap import release_free_memory
 from ds_toolkit.utils.out_of_memory import BatchSplitter
 
 
@@ -58,6 +59,8 @@ class StepTrainer(OpenTrainer):
         self.progress = Progress(runner, self.meter)
         self.checkpointer = Checkpointer(self.rank_model, self.progress, Path(str(arguments.output_dir)))
         self.early_stopping = EarlyStopping(job.settings)
+        # Tells the user what the run is doing before its first step.
+        self.show_phase: Callable[[str], None] = lambda _: None
         # The changes that `Recovery` has made after out-of-memory errors, for run.json.
         self.recoveries: list[dict[str, Any]] = []
         super().__init__(self.rank_model.module, arguments, eval_dataset=job.validation)
@@ -99,6 +102,7 @@ class StepTrainer(OpenTrainer):
         """Build the engine for inference, and run the start-up checks."""
         if not self.rank_model.stage:
             self.prepare_for_inference()
+        self.show_phase("checking the model")
         self.runner.verify()
 
     @contextmanager
@@ -117,6 +121,7 @@ class StepTrainer(OpenTrainer):
 
     @contextmanager
     def building_engine(self) -> Iterator[None]:
+        self.show_phase("setting up the optimizer and the strategy")
         with adapting_engine(self.rank_model):
             yield
             self.rank_model.engine, self.rank_model.optimizer = self.model_wrapped, self.optimizer
@@ -132,6 +137,8 @@ class StepTrainer(OpenTrainer):
         if job.settings.offloads_activations:
             offload_checkpoints(self.network)
         if not self.reuses_engine:
+            release_free_memory()
+            self.show_phase("checking the model")
             self.runner.verify()
         # Check the validation rows now too. At the first evaluation, the next step's batches would already be built.
         self.source.verify_lengths(job.train, job.validation)

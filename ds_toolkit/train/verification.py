@@ -4,18 +4,18 @@ All ranks call these functions together.
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 from torch import nn
 
 from ds_toolkit.checks.comparison import Comparison
 from ds_toolkit.checks.runner import ProbeRunner
-from ds_toolkit.checks.startup import check_lengths, check_model, has_noise, shared_with_teacher
+from ds_toolkit.checks.startup import check_lengths, check_model, check_training, shared_with_teacher
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError
 from ds_toolkit.tasks.parts.fast_paths import FastPaths
 from ds_toolkit.train.job import Job
+from ds_toolkit.train.remembered_checks import remembered
 from ds_toolkit.utils.notices import notify
 
 # If shared prefixes would save at least this fraction of the tokens, the user is told.
@@ -32,15 +32,11 @@ def verify_task(job: Job, model: nn.Module) -> None:
     Raise a `UserError` if the model has noise and the task needs deterministic outputs.
     """
     verify_fast_paths(job, model)
-    # Ask all ranks, because a pipeline stage sees only the random numbers that its own blocks draw.
-    if job.train is None or not any(job.world.gather(has_noise(probe_runner(job)))):
+    if job.train is None:
         return
-    if job.task.is_deterministic:
-        raise UserError(
-            f"{job.task.name} compares outputs, and this model draws random numbers in training that could not be "
-            "turned off. Add --disable_dropout, or turn that noise off in its config.json."
-        )
-    job.loaded.paths = replace(job.loaded.paths, is_noisy=True)
+    _keep(job, remembered(job, probe_runner(job), check_training, job.prefix_cache_disabled_reason))
+    if not job.loaded.paths.is_noisy:
+        return
     if (saving := job.shared_token_share()) >= _NOTABLE_SAVING:
         notify(
             f"Computing rows' common prefixes once would save {saving:.0%} of the tokens, but the rows would share "
@@ -59,7 +55,7 @@ def verify_fast_paths(job: Job, model: nn.Module) -> None:
     if task.sampling:
         for reward_model in task.sampling.rewards.models:
             reward_model.load(job.world.device)
-    _keep(job, check_model(probe_runner(job)))
+    _keep(job, remembered(job, probe_runner(job), check_model))
 
 
 def verify_lengths(job: Job, splits: Iterable[Rows]) -> None:
@@ -74,11 +70,18 @@ def verify_lengths(job: Job, splits: Iterable[Rows]) -> None:
         for table in (job.task.objective.scored_rows(rows) if rows.column("items").any() else [rows])
     ]
     longest, tokens = np.max(sizes, axis=0).tolist()
-    paths = check_lengths(probe_runner(job), longest, tokens)
+    paths = _checked_at(job, longest, tokens)
     if job.task.teacher and (teacher := job.second_model):
         with teacher.loaded.running():
-            teacher.loaded.paths = check_lengths(probe_runner(teacher), longest, tokens)
+            teacher.loaded.paths = _checked_at(teacher, longest, tokens)
     _keep(job, paths)
+
+
+def _checked_at(job: Job, longest: int, tokens: int) -> FastPaths:
+    if job.loaded.paths.checked_length:
+        # After the first call there is seldom anything left to test, and so nothing worth remembering.
+        return check_lengths(probe_runner(job), longest, tokens)
+    return remembered(job, probe_runner(job), check_lengths, longest, tokens)
 
 
 def _keep(job: Job, paths: FastPaths) -> None:

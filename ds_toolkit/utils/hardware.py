@@ -49,6 +49,11 @@ def has_fast_bf16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def cpu_has_bf16() -> bool:
+    """Return whether the CPU has instructions for matrix products in bf16."""
+    return bool({"avx512_bf16", "amx_bf16"} & set((_cpuinfo_field("flags") or "").split()))
+
+
 def require_precision(precision: str, device: torch.device) -> None:
     if precision == "bf16" and device.type == "cuda" and not has_fast_bf16(device):
         raise UserError(f"A {device_name(device)} has no bf16. Drop --bf16 (or the DeepSpeed file's), or use --fp16.")

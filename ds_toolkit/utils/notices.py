@@ -59,6 +59,18 @@ def dropped_on_error(error_class: type[Exception]) -> Iterator[None]:
 
 
 @contextmanager
+def recorded() -> Iterator[list[str]]:
+    """Collect the notices that are logged inside the `with` block in the yielded list. They are still shown."""
+    collected: list[str] = []
+    handler = _Handler(collected.append)
+    _LOGGER.addHandler(handler)
+    try:
+        yield collected
+    finally:
+        _LOGGER.removeHandler(handler)
+
+
+@contextmanager
 def shown(show: Callable[[str], object] | None) -> Iterator[list[str]]:
     """Inside the `with` block, pass each notice (a message for the user) to the function `show`.
 

@@ -16,8 +16,10 @@ _MOST_GRAPHS = 64
 
 
 @contextmanager
-def compiler_settings() -> Iterator[None]:
+def compiler_settings(is_selective: bool) -> Iterator[None]:
     """Set the private options of `torch.compile` that compiling block by block needs, inside the `with` block.
+
+    With `is_selective`, a compiled block saves only what it cannot recompute without a matrix product or attention.
 
     If a version of torch lacks one of these options, torch raises an error.
     """
@@ -35,6 +37,8 @@ def compiler_settings() -> Iterator[None]:
         shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         # Saving a transposed view of a weight for the backward pass would keep ZeRO-3 from freeing the weight.
         functorch.patch(recompute_views=True),
+        # The second option makes attention, which is a custom operator, count as expensive to recompute.
+        functorch.patch(aggressive_recomputation=is_selective, is_non_builtin_to_include=is_selective),
         # Dropout draws the same random numbers as in eager mode.
         inductor.patch(fallback_random=True),
     ):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -62,6 +63,24 @@ unfused_attention = torch._scaled_dot_product_attention_math
 # The operators that a dispatch mode sees for `F.grouped_mm` and for `Tensor.item`.
 grouped_mm_operator = torch.ops.aten._grouped_mm
 item_operator = torch.ops.aten._local_scalar_dense
+# The operator that gives the result of `F.linear` its leading dimensions.
+unsafe_view_operator = torch.ops.aten._unsafe_view
+# SDPA's fused kernels, each with the position of its argument `dropout_p`.
+attention_dropout_positions = {
+    cpu_flash_attention: 3,
+    torch.ops.aten._scaled_dot_product_flash_attention: 3,
+    torch.ops.aten._scaled_dot_product_efficient_attention: 5,
+}
+
+
+@cache
+def changes_arguments(operator: Any) -> bool:
+    """Return whether an operator writes into an argument. Collectives say so only by the underscore in their name."""
+    return bool(operator._schema.is_mutable or operator._schema.name.endswith("_"))
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
 
 
 def in_place_version(tensor: torch.Tensor) -> int:

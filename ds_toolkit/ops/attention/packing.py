@@ -8,7 +8,7 @@ Instead, this module's attention function passes each row's token indices to the
 Where that operator is not supported, the function calls transformers' SDPA on one row at a time.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -41,7 +41,8 @@ from ds_toolkit.ops.attention.paired_packing import (
     bound_relative_biases,
     restarting_positions,
 )
-from ds_toolkit.ops.attention.ulysses import SequenceShard
+from ds_toolkit.ops.attention.prefix_cache import CacheUse, through_cache
+from ds_toolkit.ops.attention.ulysses import ELSEWHERE, SequenceShard
 from ds_toolkit.ops.attention.varlen import Capability, capability_of, kernel_disabled_reason, packed_attention
 from ds_toolkit.ops.loss.head_loss import product_dtype
 
@@ -62,8 +63,9 @@ class Pack(NamedTuple):
     # For each row: the number of tokens that it adds, and its full length including any shared prefix.
     own_lengths: list[int]
     lengths: list[int]
-    # The index in the pack of every token of every row, concatenated.
+    # The index in the pack of every token of every row, concatenated. Tokens in the prefix cache follow the pack's.
     paths: Tensor
+    cache_use: CacheUse | None = None
 
 
 # The function that builds the attention masks of the current forward pass, if its rows are packed.
@@ -132,19 +134,24 @@ def _takes_bounds(model: Any) -> bool:
     return bool(attention_implementation(model) == _IMPLEMENTATION)
 
 
-def lay_out(rows: list[list[int]], shared: list[int]) -> tuple[dict[str, Tensor], Pack, NDArray[np.int64]]:
+def lay_out(
+    rows: list[list[int]], shared: list[int], cached: Sequence[NDArray[np.int64] | None] = ()
+) -> tuple[dict[str, Tensor], Pack, NDArray[np.int64]]:
     """Concatenate rows of token ids into one sequence.
 
-    Row i omits its first `shared[i]` tokens, which it shares with the previous row.
+    Row i omits its first `shared[i]` tokens, which it shares with the previous row. If `cached[i]` is given, those
+    tokens are in the prefix cache instead, at the places that it lists.
 
     Return three values: the model's inputs, a `Pack` that describes the rows, and an array that says where each row's
     tokens are in the sequence. For example, the rows [a, b, c] and [a, b, d] with `shared` [0, 2] give the sequence
-    [a, b, c, d] and the array [0, 1, 2, 0, 1, 3].
+    [a, b, c, d] and the array [0, 1, 2, 0, 1, 3]. The array has `ELSEWHERE` for a cached token.
     """
     own = [row[count:] for row, count in zip(rows, shared, strict=True)]
     paths, starts = [np.arange(0)], accumulate(map(len, own), initial=0)
-    for tokens, count, start in zip(own, shared, starts, strict=False):
-        paths.append(np.concatenate([paths[-1][:count], np.arange(start, start + len(tokens))]))
+    total = sum(map(len, own))
+    for tokens, count, start, places in zip(own, shared, starts, cached or [None] * len(rows), strict=False):
+        prefix = paths[-1][:count] if places is None else total + places
+        paths.append(np.concatenate([prefix, np.arange(start, start + len(tokens))]))
     inputs = {
         "input_ids": torch.tensor([[token for tokens in own for token in tokens]]),
         "position_ids": torch.cat([torch.arange(count, len(row)) for row, count in zip(rows, shared, strict=True)])[
@@ -153,7 +160,10 @@ def lay_out(rows: list[list[int]], shared: list[int]) -> tuple[dict[str, Tensor]
     }
     adding = [path for path, tokens in zip(paths[1:], own, strict=True) if tokens]
     pack = Pack([len(tokens) for tokens in own if tokens], [*map(len, adding)], torch.tensor(np.concatenate(adding)))
-    return inputs, pack, np.concatenate(paths)
+    if any(places is not None for places in cached):
+        pack = pack._replace(cache_use="read")
+    joined = np.concatenate(paths)
+    return inputs, pack, np.where(joined < total, joined, ELSEWHERE)
 
 
 @contextmanager
@@ -242,6 +252,8 @@ def _attend(
         raise UnpackableError(_PAIRWISE_BIAS)
     rows, dtype = attention_mask, product_dtype(query)
     states = [tensor.to(dtype) for tensor in (query, key, value)]
+    if rows.pack.cache_use:
+        states[1:] = through_cache(module, rows.pack.cache_use, states[1], states[2])
     if rows.shard:
         return rows.shard.attend(partial(_attend_in_pack, module, rows, options), *states), None
     return _attend_in_pack(module, rows, options, *states), None

@@ -29,7 +29,7 @@ Capability = tuple[int, int] | None
 _WIDEST_HEAD = 256
 # GPUs with less shared memory (8.6, 8.9, 12.x) have no backward kernel for these head sizes.
 _LARGE_SHARED_MEMORY, _AWKWARD_WIDTHS = ((8, 0), (9, 0), (10, 0)), range(193, 225)
-# The most keys that one GPU call gathers, as a multiple of the pack's length, and the most queries in one masked CPU
+# The most keys that one GPU call gathers, as a multiple of all keys, and the most queries in one masked CPU
 # call.
 _GATHERED_PACKS, _MASKED_QUERIES = 4, 256
 
@@ -66,7 +66,8 @@ def packed_attention(
 ) -> tuple[Tensor, Tensor]:
     """Compute causal attention separately for each row of a packed sequence.
 
-    `query`, `key` and `value` are (token, head, width), and `key` and `value` may have fewer heads. `paths` has the
+    `query`, `key` and `value` are (token, head, width), and `key` and `value` may have fewer heads. They have
+    more tokens if some are from the prefix cache. `paths` has the
     indices of the first row's keys, then those of the second row's keys, and so on. `bounds` is an int32 CPU tensor of
     offsets: `bounds[0]` says where each row starts and ends in `query`, and `bounds[1]` does the same for `paths`.
     `device_bounds` is a copy of `bounds` on the query's device. `window` is the length of a sliding window, which
@@ -153,15 +154,15 @@ def _by_head(states: Tensor) -> Tensor:
     return states.transpose(0, 1)[None]
 
 
-def _flash_calls(tree: Tree, like: Tensor) -> Iterator[_FlashCall]:
+def _flash_calls(tree: Tree, key: Tensor) -> Iterator[_FlashCall]:
     queries, keys = tree.bounds.tolist()
     # Under a device map, a later block may be on another device than the first block.
-    starts, paths = tree.device_bounds.to(like.device), tree.paths.to(like.device)
+    starts, paths = tree.device_bounds.to(key.device), tree.paths.to(key.device)
     # The kernel's window counts only the tokens before the query, and -1 means no limit.
     options = {"scale": tree.scale, "window_size_left": tree.window - 1, "window_size_right": 0}
     first = 0
     while first < len(keys) - 1:
-        last = bisect_right(keys, keys[first] + _GATHERED_PACKS * queries[-1]) - 1
+        last = bisect_right(keys, keys[first] + _GATHERED_PACKS * len(key)) - 1
         cumulative = starts[:, first : last + 1] - starts[:, first, None] if first else starts[:, : last + 1]
         longest = tree.bounds[:, first : last + 1].diff().amax(dim=1).tolist()
         gathered = slice(None) if keys == queries else paths[keys[first] : keys[last]]
@@ -169,8 +170,8 @@ def _flash_calls(tree: Tree, like: Tensor) -> Iterator[_FlashCall]:
         first = last
 
 
-def _cpu_calls(tree: Tree, like: Tensor) -> Iterator[_CpuCall]:
-    options, window = {"dropout_p": 0.0, "scale": tree.scale}, tree.window or len(like)
+def _cpu_calls(tree: Tree, key: Tensor) -> Iterator[_CpuCall]:
+    options, window = {"dropout_p": 0.0, "scale": tree.scale}, tree.window or len(key)
     for (start, stop), (path, end) in zip(*map(pairwise, tree.bounds.tolist()), strict=True):
         shared = (end - path) - (stop - start)
         if not shared and stop - start <= window:
@@ -180,7 +181,7 @@ def _cpu_calls(tree: Tree, like: Tensor) -> Iterator[_CpuCall]:
         for first_query in range(start, stop, _MASKED_QUERIES):
             count, position = min(_MASKED_QUERIES, stop - first_query), shared + first_query - start
             before = min(position, window - 1)
-            blocked = like.new_full((count, before + count), -torch.inf)
+            blocked = key.new_full((count, before + count), -torch.inf)
             mask = blocked.triu(before + 1) + blocked.tril(before - window)
             keys = tree.paths[path + position - before : path + position + count]
             yield _CpuCall(
@@ -188,8 +189,8 @@ def _cpu_calls(tree: Tree, like: Tensor) -> Iterator[_CpuCall]:
             )
 
 
-def _calls(tree: Tree, like: Tensor) -> Iterator[_FlashCall | _CpuCall]:
-    return _cpu_calls(tree, like) if like.is_cpu else _flash_calls(tree, like)
+def _calls(tree: Tree, key: Tensor) -> Iterator[_FlashCall | _CpuCall]:
+    return _cpu_calls(tree, key) if key.is_cpu else _flash_calls(tree, key)
 
 
 def _is_whole(call: _FlashCall | _CpuCall) -> bool:
@@ -206,7 +207,7 @@ def _gather(states: Tensor, keys: Tensor | slice) -> Tensor:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, tree: Tree) -> tuple[Tensor, Tensor]:
     output, log_sums = _empty_outputs(query)
-    for call in _calls(tree, query):
+    for call in _calls(tree, key):
         found = call.forward(query[call.queries], _gather(key, call.keys), _gather(value, call.keys))
         if _is_whole(call):
             return found
@@ -218,7 +219,7 @@ def attend_backward(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_sums: Tensor, tree: Tree
 ) -> tuple[Tensor, Tensor, Tensor]:
     sums: list[Tensor] = []
-    for call in _calls(tree, query):
+    for call in _calls(tree, key):
         queries, states = call.queries, (_gather(key, call.keys), _gather(value, call.keys))
         query_grad, key_grad, value_grad = call.backward(
             gradient[queries], query[queries], *states, output[queries], log_sums[:, queries]

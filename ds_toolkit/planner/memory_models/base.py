@@ -113,6 +113,8 @@ class Setup:
     offloads_activations: bool
     # The number of key-value heads, divided by the number of query heads.
     key_share: float
+    # The elements of one token's keys and values in all layers, as the prefix cache holds them.
+    cached_elements: int
     # The bytes per element in which ranks exchange gradients.
     sent_gradient_width: int
 

@@ -44,6 +44,8 @@ class Variant(NamedTuple):
     # Whether rows are longer than the model's sliding window, so that attention needs a mask.
     masks_windows: bool
     sequence_shards: int
+    is_selective: bool
+    is_compiled: bool
     tiles_mlps: bool
     offloads_activations: bool
     # The width and height of the image with the largest input to the vision tower.

@@ -24,6 +24,7 @@ from ds_toolkit.compat.torch.private import (
     tree_leaves,
 )
 from ds_toolkit.models.inspect.anatomy import by_slot
+from ds_toolkit.ops.lean_lora import LeanLinear
 
 # The kinds of `Amount`. CROSSING is the bytes of a block's inputs, and OPERATORS is the number of operator calls.
 ACTIVATIONS, LOSS, GRADIENTS, FLOPS, HEAD_FLOPS, CROSSING, OPERATORS = KINDS = range(7)
@@ -113,7 +114,9 @@ class Recorder(TorchDispatchMode):
             undo.enter_context(block.register_forward_pre_hook(partial(self._enter, index), with_kwargs=True))
             undo.enter_context(block.register_forward_hook(partial(self._on_way_back, [Landmark("backward", path)])))
         for module in self.model.modules():
-            if uses := [Landmark("use", names[parameter]) for parameter in module.parameters(recurse=False)]:
+            # A lean LoRA layer uses its children's weights without calling them.
+            parameters = module.parameters(recurse=isinstance(module, LeanLinear))
+            if uses := [Landmark("use", names[parameter]) for parameter in parameters]:
                 undo.enter_context(module.register_forward_pre_hook(lambda *_, uses=uses: self.entries.extend(uses)))
                 undo.enter_context(module.register_forward_hook(partial(self._on_way_back, uses)))
         for parameter, name in names.items():

@@ -17,6 +17,8 @@ LARGEST_OF = {3: 15, 4: 16, 5: 17}
 ROWS, SCANNED = 6, 18
 # The elements of the vision tower's input.
 VALUES = 19
+# The number of terms.
+TERMS = VALUES + 1
 
 
 class Shape(NamedTuple):
@@ -41,6 +43,8 @@ class Shape(NamedTuple):
     largest: tuple[int, int, int] = (0, 0, 0)
     # The elements in the micro-batch's image tensors.
     values: int = 0
+    # Whether this is the last micro-batch of a step that uses the prefix cache, which consists of the cached prefixes.
+    is_prefixes: bool = False
 
     @property
     def tokens(self) -> int:

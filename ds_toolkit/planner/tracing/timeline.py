@@ -3,6 +3,7 @@
 from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from ds_toolkit.planner.tracing.recorder import (
     LOSS,
     OPERATORS,
 )
-from ds_toolkit.planner.tracing.shapes import Shape
+from ds_toolkit.planner.tracing.shapes import TERMS, Shape
 from ds_toolkit.planner.tracing.trace import Trace
 
 
@@ -38,7 +39,7 @@ class Moment:
 
 @dataclass(frozen=True)
 class SpanCost:
-    """The memory and compute that a micro-batch needs between two consecutive events of a forward or backward pass.
+    """The memory that a micro-batch needs between two consecutive events of a forward or backward pass.
 
     An event is the start of a block, the use of a weight, or a gradient becoming ready.
     """
@@ -47,17 +48,23 @@ class SpanCost:
     # loss's tensors, and gradients that the engine has not received yet.
     net: list[float]
     high: list[float]
+    # The bytes of a block's inputs. They cross between devices if a pipeline stage starts at that block.
+    crossing_bytes: float
+
+
+class Work(NamedTuple):
+    """What a device does to compute one micro-batch."""
+
     flops: float
     written_bytes: float
     operators: float
-    # The bytes of a block's inputs. They cross between devices if a pipeline stage starts at that block.
-    crossing_bytes: float
 
 
 class Timeline:
     """Lists the events of the whole model's forward and backward pass, such as the use of a weight, in order.
 
-    For a micro-batch of any shape, `costs` gives the memory and compute between each event and the next.
+    For a micro-batch of any shape, `costs` gives the memory between each event and the next, and `work` gives the
+    computation of a range of events.
     """
 
     def __init__(self, trace: Trace, on_gpus: bool) -> None:
@@ -66,6 +73,10 @@ class Timeline:
         self.blocks = list(trace.blocks)
         self.forward, self.backward = self._moments("forward"), self._moments("backward")
         self._amounts = [np.array(span.amounts, dtype=np.float64).reshape(-1, 3) for span in trace.spans]
+        # (span, kind, term): the sum of each span's allocations and operations, without its releases.
+        self._totals = np.zeros((len(trace.spans), len(KINDS), TERMS))
+        for totals, amounts in zip(self._totals, self._amounts, strict=True):
+            np.add.at(totals, tuple(amounts[:, :2].astype(int).T), amounts[:, 2].clip(0))
         self.costs = cache(self._costs)
 
     @cached_property
@@ -105,26 +116,33 @@ class Timeline:
 
     def _costs(self, shape: Shape) -> list[SpanCost]:
         terms = shape.terms(self.chunk, self.trace.scan_chunk)
-        # The trace covers two chunks of the loss. Scale their work up to all chunks.
-        chunks = shape.items / max(1, min(shape.items, 2 * self.chunk))
         costs = []
         for amounts in self._amounts:
             sizes = np.zeros((len(amounts) + 1, len(KINDS)))
             sizes[np.arange(1, len(sizes)), amounts[:, 0].astype(int)] = (
                 amounts[:, 2] * terms[amounts[:, 1].astype(int)]
             )
-            held, totals = sizes[:, : GRADIENTS + 1].cumsum(axis=0), sizes.clip(0).sum(axis=0).tolist()
+            held = sizes[:, : GRADIENTS + 1].cumsum(axis=0)
             costs.append(
                 SpanCost(
                     net=held[-1].tolist(),
                     high=held[held.sum(axis=1).argmax()].tolist(),
-                    flops=totals[FLOPS] + chunks * totals[HEAD_FLOPS],
-                    written_bytes=totals[ACTIVATIONS] + chunks * totals[LOSS] + totals[GRADIENTS],
-                    operators=totals[OPERATORS],
-                    crossing_bytes=totals[CROSSING],
+                    crossing_bytes=sizes[:, CROSSING].sum(),
                 )
             )
         return costs
+
+    def work(self, moments: list[Moment], shapes: list[Shape]) -> list[Work]:
+        """Return the computation that these events stand for, for each of the micro-batches in `shapes`."""
+        counts = np.bincount([moment.span for moment in moments], minlength=len(self._totals))
+        factors, results = np.tensordot(counts, self._totals, axes=1), []
+        for shape in shapes:
+            totals = (factors @ shape.terms(self.chunk, self.trace.scan_chunk)).tolist()
+            # The trace covers two chunks of the loss. Scale their work up to all chunks.
+            chunks = shape.items / max(1, min(shape.items, 2 * self.chunk))
+            written = totals[ACTIVATIONS] + chunks * totals[LOSS] + totals[GRADIENTS]
+            results.append(Work(totals[FLOPS] + chunks * totals[HEAD_FLOPS], written, totals[OPERATORS]))
+        return results
 
     def crossing_bytes(self, shape: Shape, block: int) -> float:
         """Return the bytes of activations that transformer block number `block` receives in one micro-batch."""

@@ -8,7 +8,8 @@ grows between the two batches therefore shows which of those sizes the tensor is
 import json
 import math
 import warnings
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
 from itertools import groupby
@@ -33,10 +34,13 @@ from ds_toolkit.models.load.lora import active_layer
 from ds_toolkit.models.stored.files import read_model_json
 from ds_toolkit.ops.attention.packing import disable_packing, enable_packing, packing_failure_reason
 from ds_toolkit.ops.attention.ulysses import SequenceShard, splitting_error
+from ds_toolkit.ops.lean_lora import lean_layers, lean_lora
 from ds_toolkit.ops.lookups import sum_table_gradients_in_fp32
 from ds_toolkit.ops.loss import head_loss
 from ds_toolkit.ops.loss.logit_transform import record_logit_transform
+from ds_toolkit.ops.selective_checkpointing import checkpointing_selectively, selective_blocks
 from ds_toolkit.ops.tiled_mlp import UntileableError, mlps_of, tiled_mlps
+from ds_toolkit.planner.tracing.compiled import keeping_operands
 from ds_toolkit.planner.tracing.kernels import gpu_kernels
 from ds_toolkit.planner.tracing.outline import Variant, Weight, block_paths, cut_down, weights_of
 from ds_toolkit.planner.tracing.recorder import (
@@ -108,6 +112,8 @@ class Trace:
     modules: int
     # The tokens that the model's recurrent layers take at a time, or 0 if it has none.
     scan_chunk: int
+    is_selective: bool
+    is_compiled: bool
 
 
 class Tracer:
@@ -183,7 +189,7 @@ class Tracer:
         def passes() -> list[Span]:
             if loaded.sequence_shard and not loaded.paths.packs:
                 raise splitting_error("they cannot be packed")
-            with tiled_mlps(mlps):
+            with _training_kernels(base, variant, mlps):
                 small, large = (
                     _record(task, loaded, sizes, variant, fakes, watch, scan_chunk) for sizes in _passes(scan_chunk)
                 )
@@ -217,7 +223,23 @@ class Tracer:
             buffer_bytes=sum(buffer.nbytes for buffer in base_model(self.outline).buffers()),
             modules=len(list(self.outline.modules())),
             scan_chunk=scan_chunk,
+            is_selective=variant.is_selective,
+            is_compiled=variant.is_compiled,
         )
+
+
+@contextmanager
+def _training_kernels(model: Any, variant: Variant, mlps: list[nn.Module]) -> Iterator[None]:
+    """Apply the kernels that `Kernels` would apply in training. Compilation is only imitated."""
+    is_replayed = (variant.is_selective or variant.is_compiled) and model.supports_gradient_checkpointing
+    blocks = selective_blocks(model) if is_replayed else []
+    with (
+        lean_lora(lean_layers(model) if variant.tensor_shards == 1 else []),
+        tiled_mlps(mlps),
+        checkpointing_selectively(blocks),
+        keeping_operands([] if variant.is_selective else blocks),
+    ):
+        yield
 
 
 def _would_pack(job: Job, model: Any) -> bool:

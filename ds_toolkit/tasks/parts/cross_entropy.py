@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ds_toolkit.batching.batches import TokenBatch
+from ds_toolkit.batching.batches import TokenBatch, with_terms
+from ds_toolkit.ops.attention.prefix_cache import CacheUse
 from ds_toolkit.ops.loss.head_loss import Supervision, summed_loss
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.parts.objective import Loss, Objective
@@ -16,9 +17,16 @@ class CrossEntropy(Objective[TokenBatch]):
     """The cross-entropy summed over a batch's targets. Label smoothing applies in training only."""
 
     smoothing: float = 0.0
+    allows_prefix_cache = True
 
     def loss(self, model: LoadedModel, engine: nn.Module, batch: TokenBatch, *, training: bool) -> Loss:
         return token_loss(model, engine, batch, model.supervision(batch, self.smoothing if training else 0.0))
+
+
+def run_prefixes(model: LoadedModel, engine: nn.Module, prefixes: TokenBatch, use: CacheUse) -> Tensor:
+    """Run the model on a batch of the prefix cache's prefixes, and return a loss of zero that depends on the pass."""
+    batch = with_terms(prefixes, {"pack": prefixes["pack"]._replace(cache_use=use)})
+    return token_loss(model, engine, batch, model.supervision(batch)).total
 
 
 def token_loss(model: LoadedModel, engine: nn.Module, batch: TokenBatch, targets: Supervision) -> Loss:

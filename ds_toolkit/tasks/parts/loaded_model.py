@@ -37,6 +37,8 @@ class LoadedModel:
     needs_image: bool = False
     # For a teacher or a reference model: the context in which its forward passes must run.
     running: Callable[[], AbstractContextManager[None]] = nullcontext
+    # What identifies the files from which the model was loaded, or None if they do not fully determine the model.
+    files_identity: str | None = None
     # Why packed attention could not use the variable-length kernel. Forward passes add to this set.
     attention_fallbacks: set[str] = field(default_factory=set)
 

@@ -51,6 +51,9 @@ class Objective(ABC, Generic[B]):
     references: ReferenceScores | None = None
     # How many forward passes over about a step's tokens come before each step. The planner counts them.
     extra_passes = 0
+    # Whether the loss needs the model's outputs only at the positions that predict a row's labels. The tokens before
+    # those may then be missing from a micro-batch, because they are in the prefix cache.
+    allows_prefix_cache = False
 
     @abstractmethod
     def loss(self, model: LoadedModel, engine: nn.Module, batch: B, *, training: bool) -> Loss:

@@ -163,6 +163,7 @@ class PreferenceObjective(Objective[PreferenceBatch]):
 
     # For a loss that needs a reference model: how many answers each row has.
     reference_answers = 0
+    allows_prefix_cache = True
 
     def __init__(self, encoder: DecoderEncoder) -> None:
         self.encoder, self.settings, self.beta = encoder, encoder.settings, PreferenceFlags.of(encoder.settings).beta

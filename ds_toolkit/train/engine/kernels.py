@@ -1,4 +1,4 @@
-"""Choose and apply the optional kernels of training: compiled blocks or Liger's kernels, and tiled MLPs."""
+"""Choose and apply the optional kernels of training, such as compiled blocks and lean LoRA layers."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,17 +10,21 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ds_toolkit.checks.comparison import Probe
+from ds_toolkit.compat.transformers.attention import attention_implementation
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.models.inspect.blocks import blocks_of
 from ds_toolkit.models.load.build import base_model
 from ds_toolkit.ops.compiled import CompiledBlocks, require_compiler
+from ds_toolkit.ops.lean_lora import lean_layers, lean_lora
 from ds_toolkit.ops.liger import LigerKernels, liger_disabled_reason, require_liger
+from ds_toolkit.ops.selective_checkpointing import checkpointing_selectively, returning_replays, selective_blocks
 from ds_toolkit.ops.tiled_mlp import UntileableError, mlps_of, tiled_mlps
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.verification import probe_runner
 from ds_toolkit.utils.notices import notify
 
 NO_BLOCKS = "the model is not made of transformers' blocks"
+_NO_PLAIN_ADAPTER = "no adapter is plain LoRA on a whole, frozen linear layer"
 _PROBED_TOKENS = 12
 
 
@@ -45,7 +49,7 @@ def require_kernels(settings: Settings, device: torch.device) -> None:
 
 
 class Kernels:
-    """Applies --torch_compile, --use_liger_kernel and --tiled_mlp to a model.
+    """Applies lean LoRA layers, --selective_checkpointing, --torch_compile, --use_liger_kernel and --tiled_mlp.
 
     First call `choose`, which tests which of these options the model supports. Then run training passes inside `with
     applied()`. Run passes without gradients inside `with tiled()`, which applies only --tiled_mlp.
@@ -56,9 +60,13 @@ class Kernels:
             "torch_compile": "--torch_compile was not given",
             "liger_kernels": "--use_liger_kernel was not given",
             "tiled_mlp": "--tiled_mlp was not given",
+            "selective_checkpointing": "it was not asked for, and no plan needs it",
+            "lean_lora": "no LoRA adapter is trained",
         }
         self._chosen: CompiledBlocks | LigerKernels | None = None
         self._mlps: list[nn.Module] = []
+        self._selective_blocks: list[nn.Module] = []
+        self._lean_layers: list[nn.Module] = []
 
     def choose(self, job: Job, model: nn.Module) -> None:
         """Set up the kernels that the flags ask for, if the model supports them.
@@ -69,9 +77,15 @@ class Kernels:
             self._record("tiled_mlp", self._try_tiles(job, model), "The MLPs take all tokens at once")
         if job.train is None or job.settings.do_train is False:
             return
+        if job.has_adapter:
+            self._lean_layers = lean_layers(model)
+            self.disabled_reasons["lean_lora"] = None if self._lean_layers else _NO_PLAIN_ADAPTER
+        is_selective = bool(job.settings.selective_checkpointing)
+        if is_selective:
+            self._record("selective_checkpointing", self._try_selective(job, model), "No selective checkpointing")
         if job.settings.torch_compile:
             blocks = blocks_of(model)
-            self._chosen = CompiledBlocks(blocks, job.world.device) if blocks else None
+            self._chosen = CompiledBlocks(blocks, job.world.device, is_selective) if blocks else None
             self._record("torch_compile", None if blocks else NO_BLOCKS, "Nothing is compiled")
         elif job.settings.use_liger_kernel:
             self._record("liger_kernels", self._try_liger(job, model), "Training without Liger's kernels")
@@ -90,8 +104,32 @@ class Kernels:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        with self._chosen.applied() if self._chosen else nullcontext(), self.tiled():
+        with (
+            lean_lora(self._lean_layers),
+            self._chosen.applied() if self._chosen else nullcontext(),
+            self.tiled(),
+            checkpointing_selectively(self._selective_blocks),
+        ):
             yield
+
+    def _try_selective(self, job: Job, model: nn.Module) -> str | None:
+        """Enable selective checkpointing, or return the reason why the model cannot use it."""
+        if not (job.task.has_tokens and blocks_of(model)):
+            return NO_BLOCKS
+        if job.settings.recomputed_every == 1:
+            return "activation checkpointing recomputes every block in full"
+        if job.settings.torch_compile:
+            # The compiler chooses what a block saves.
+            return None
+        if not base_model(model).supports_gradient_checkpointing:
+            return "the model does not support activation checkpointing"
+        if "flex" in attention_implementation(base_model(model)):
+            return "flex attention is compiled, so its result cannot be kept"
+        blocks = selective_blocks(model)
+        if not _changes_nothing(job, partial(returning_replays, blocks)):
+            return "a block computes something else when it runs again"
+        self._selective_blocks = blocks
+        return None
 
     def _try_tiles(self, job: Job, model: nn.Module) -> str | None:
         """Enable tiled MLPs, or return the reason why the model cannot use them."""
@@ -123,11 +161,11 @@ def _changes_nothing(job: Job, change: Callable[[], AbstractContextManager[None]
 
     The result is true only if they are the same on all ranks.
     """
-    passes = probe_runner(job)
-    states = partial(passes.states, [_PROBED_TOKENS])
+    runner = probe_runner(job)
+    states = partial(runner.states, [_PROBED_TOKENS])
 
     def changed_states() -> Tensor:
         with change():
             return states()
 
-    return all(job.world.gather(passes.comparison.agree(Probe(changed_states), Probe(states))))
+    return all(job.world.gather(runner.comparison.agree(Probe(changed_states), Probe(states))))

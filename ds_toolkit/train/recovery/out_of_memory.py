@@ -21,7 +21,7 @@ from ds_toolkit.checkpoints.output_folder import RECOVERIES
 from ds_toolkit.checkpoints.store import Checkpoint, is_checkpoint
 from ds_toolkit.compat.deepspeed import native_ops
 from ds_toolkit.config.parallelism import with_split
-from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.settings import CHECKPOINTING_FLAGS, Settings
 from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.distributed import restart
 from ds_toolkit.errors import OutOfMemoryError, UserError
@@ -43,7 +43,6 @@ _IN_A_STEP = ("passes", "trial")
 # Options that use more memory in order to run faster.
 MEMORY_FOR_SPEED = ("coalesce_grad_reduction", "ds3_gather_for_generation")
 _LEANER = ("zero2", "zero3", "zero2-offload", "zero3-offload")
-_RECOMPUTATION = {"activation_checkpointing", "gradient_checkpointing"}
 _LAYOUT = ("strategy", "sequence_parallel")
 _PLACES = {
     "start": "before the first step",
@@ -258,9 +257,11 @@ class Recovery:
 
     def _more_recomputation(self) -> Changes:
         job = self._job
-        is_unset = not (job.settings.recomputes or job.settings.given & _RECOMPUTATION)
-        may_recompute = is_unset and job.meta_model().supports_gradient_checkpointing
-        return {"activation_checkpointing": True} if may_recompute else self._turning_on("tiled_mlp")
+        is_open = job.settings.recomputed_every != 1 and not job.settings.given & CHECKPOINTING_FLAGS
+        if not (is_open and job.meta_model().supports_gradient_checkpointing):
+            return self._turning_on("tiled_mlp")
+        # Go straight to recomputing every block, because each attempt costs a restart.
+        return {"activation_checkpointing": True}
 
     def _turning_on(self, flag: str) -> Changes:
         """Return the change that turns on a memory-saving flag, which is `{flag: True}`.

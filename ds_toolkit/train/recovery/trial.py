@@ -11,11 +11,15 @@ from ds_toolkit.train.recovery.worst_case import StepsAhead
 from ds_toolkit.train.step.meter import WARM_UP_STEPS
 from ds_toolkit.train.trainer import StepTrainer
 
+# A run that is predicted to use at most this fraction of the memory starts without a trial of its largest step.
+_AMPLE_FILL = 0.5
 
-def try_worst_case(trainer: StepTrainer) -> None:
+
+def try_worst_case(trainer: StepTrainer, predicted_fill: float | None = None) -> None:
     """Run the largest training step and the largest evaluation batches, to find an out-of-memory error early.
 
-    The weights do not change. All ranks call this together.
+    `predicted_fill` is the fraction of the memory that the planner expects a step to need. The weights do not change.
+    All ranks call this together.
     """
     job, model = trainer.job, trainer.rank_model
     steps_left = trainer.state.max_steps - trainer.state.global_step
@@ -23,6 +27,13 @@ def try_worst_case(trainer: StepTrainer) -> None:
     # it if the task samples its rows, because those are not known yet.
     if steps_left <= WARM_UP_STEPS or not job.task.has_tokens or job.task.sampling:
         return
+    tries_step = predicted_fill is None or predicted_fill > _AMPLE_FILL
+    evaluates = job.validation is not None and (job.settings.do_eval or trainer.args.eval_strategy != "no")
+    # With ample room for the optimizer's state, the evaluation at the start is trial enough.
+    tries_validation = evaluates and (tries_step or not trainer.args.eval_on_start)
+    if not (tries_step or tries_validation or job.test is not None):
+        return
+    trainer.show_phase("trying the batches that need the most memory")
     gpus = [device for device in job.devices if device.type == "cuda"]
     with torch.random.fork_rng(gpus), model.during("trial"), trainer.meter.within_limit():
         with model.during("optimizer"):
@@ -32,10 +43,11 @@ def try_worst_case(trainer: StepTrainer) -> None:
                 master.new_empty(int(width * master.numel()), dtype=torch.uint8)
                 for master in model.state().masters_without_state()
             ]
-        for indices in StepsAhead(job, steps_left).worst(job.layout(job.token_budget(job.rows))):
-            trainer.runner.rehearse(indices)
+        if tries_step:
+            for indices in StepsAhead(job, steps_left).worst(job.layout(job.token_budget(job.rows))):
+                trainer.runner.rehearse(indices)
         with model.during("evaluation"), trainer.inferring():
-            if job.validation is not None and (job.settings.do_eval or trainer.args.eval_strategy != "no"):
+            if tries_validation and job.validation is not None:
                 trainer.evaluator.try_largest(trainer.network, job.validation, bool(job.settings.predict_with_generate))
             if job.test is not None:
                 trainer.evaluator.try_largest(trainer.network, job.test, generate=True)

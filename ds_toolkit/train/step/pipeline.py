@@ -99,8 +99,8 @@ class PipelineRunner(ZeroRunner):
         if job.strategy.is_naive:
             run_one_micro_batch_at_a_time(engine)
         shortest = int(job.train.sizes().sum(axis=1).argmin())
-        passes = probe_runner(job)
-        batch, loss = passes.collate(job.train.take([shortest])), passes.loss
+        runner = probe_runner(job)
+        batch, loss = runner.collate(job.train.take([shortest])), runner.loss
 
         @self.model.inferring()
         def relayed() -> Tensor:
@@ -114,7 +114,7 @@ class PipelineRunner(ZeroRunner):
             raise UserError(
                 f"This model fails when run in stages ({first_line(error)}). Use --strategy zero3."
             ) from error
-        if not passes.comparison.agree(found, expected):
+        if not runner.comparison.agree(found, expected):
             raise UserError(
                 f"Run in stages, this model's loss is {found.outputs():.6g} instead of {expected.outputs():.6g}: more "
                 "passes between its blocks than their arguments. Use --strategy zero3."

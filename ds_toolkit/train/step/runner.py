@@ -30,12 +30,17 @@ from ds_toolkit.compat.torch.private import divide_in_place
 from ds_toolkit.errors import ToolkitError
 from ds_toolkit.models.inspect.vision import vision_parameters
 from ds_toolkit.models.load.build import base_model
+from ds_toolkit.ops.attention.prefix_cache import emptied_afterwards, swap_in_gradients
+from ds_toolkit.tasks.parts.cross_entropy import run_prefixes
 from ds_toolkit.train import verification
 from ds_toolkit.train.evaluation.metric_sums import MetricSums
 from ds_toolkit.train.step.loss_scale import LossScale
 from ds_toolkit.train.step.source import StepSource, seed_step
 from ds_toolkit.utils.out_of_memory import is_out_of_memory
 from ds_toolkit.utils.waiting import waiting
+
+# The only key of the micro-batch that runs the prefix cache's backward pass.
+_PREFIXES = "cached_prefixes"
 
 
 class StepResult(NamedTuple):
@@ -164,6 +169,9 @@ class StepRunner(ABC):
     def weighted_loss(self, engine: nn.Module, batch: Batch, weight: float) -> Tensor:
         """Run one micro-batch forward, add its metrics to the step's, and return its summed loss times `weight`."""
         job, batch = self.model.job, send_to_device(batch, self.model.job.world.device, non_blocking=True)
+        if _PREFIXES in batch:
+            swap_in_gradients(self.model.network)
+            return run_prefixes(job.loaded, engine, batch[_PREFIXES], "backpropagate").float()
         loss = job.task.objective.loss(job.loaded, engine, batch, training=True)
         self.metrics.add(loss.metrics, loss.counts)
         return loss.total.float() * weight
@@ -181,12 +189,19 @@ class StepRunner(ABC):
     def _forward_backward(self, step: Step, weight: float, count: int | None = None) -> Tensor:
         """Accumulate the gradients of the step's micro-batches, and return their summed loss times `weight`.
 
-        If `count` is given, only the first `count` micro-batches are run.
+        If `count` is given, only the first `count` micro-batches are run. If the step uses the prefix cache, the cache
+        is filled first, and its prefixes run as one more micro-batch at the end.
         """
         self.metrics = MetricSums(step["items"])
-        self.model.engine.train()
-        with self.model.kernels.applied():
-            return self.accumulate(self.source.micro_batches(step)[:count], weight)
+        model, last = self.model, list[Batch]()
+        with emptied_afterwards(model.network) if "prefixes" in step else nullcontext():
+            if "prefixes" in step:
+                with model.inferring():
+                    run_prefixes(model.job.loaded, model.network, step["prefixes"], "fill")
+                last.append({_PREFIXES: step["prefixes"]})
+            model.engine.train()
+            with model.kernels.applied():
+                return self.accumulate([*self.source.micro_batches(step)[:count], *last], weight)
 
     def _can_retry_after(self, error: Exception) -> bool:
         """Return whether `error` is an out-of-memory error after which the step can run again in this process.
