@@ -24,7 +24,8 @@ def report(runs: dict[str, list[Outcome]], device: torch.device) -> str:
         f"{machine['device_name']} ({machine['device_model']}); {_listed(versions)}.",
         *(f"In an environment of its own: {each}." for each in sorted(own)),
         "[Results](../../docs/results.md#beside-the-peers) gives the method.\n",
-        "| Workload | Strategy | Tool | Micro-batch | Options | Real tokens/s | Each run | Process GiB | Tensors GiB | Loss |",
+        "| Workload | Strategy | Tool | Micro-batch | Options | Real tokens/s | Each run | Process GiB "
+        "| Tensors GiB | Loss |",
         "|---|---|---|--:|---|--:|---|--:|--:|--:|",
     ]
     speeds, peaks, tensors, profiles = {}, {}, {}, []

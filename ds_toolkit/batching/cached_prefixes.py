@@ -58,10 +58,10 @@ def with_prefix_cache(
         prefix_tokens = max(prefix_tokens, _distinct_tokens(depths, own_links))
     rounds = max(map(len, groups))
     groups = [share + [[] for _ in range(rounds - len(share))] for share in groups]
-    # Where each micro-batch exchanges gradients, the pass over the prefixes must not add an exchange.
-    if not prefix_tokens or (layout.micro_batch_cost is None and rounds >= len(plain[0])):
+    if not prefix_tokens:
         return None
-    cost = layout.micro_batch_cost or 0
+    # The cost is unknown where each micro-batch exchanges gradients, but high.
+    cost = layout.token_budget // 2 if layout.micro_batch_cost is None else layout.micro_batch_cost
     duration = _duration(groups, lengths - cached, rest_links, cost) + _PREFIX_PASSES * (prefix_tokens + cost)
     return CachedSchedule(groups, cached, rest_links) if duration < _duration(plain, lengths, links, cost) else None
 

@@ -103,8 +103,14 @@ def _pieces(stored: Tensor, form: Format, dtype: torch.dtype) -> Iterator[tuple[
 
 
 @torch.library.custom_op("ds_toolkit::dequantise", mutates_args=())
-def dequantise(stored: Tensor, shape: list[int], kind: str, block: int, is_nested: bool, dtype: torch.dtype) -> Tensor:
-    """Return the dequantised weight. This is a custom operator so that it can be compiled and traced."""
+def dequantise(
+    stored: Tensor, shape: list[int], kind: str, block: int, is_nested: bool, dtype: torch.dtype, after: Tensor | None
+) -> Tensor:
+    """Return the dequantised weight. This is a custom operator so that it can be compiled and traced.
+
+    `after` is not read. A backward pass gives its gradient there, because `torch.compile` would otherwise merge the
+    call with the forward pass's, and keep the dequantised weight in between.
+    """
     from bitsandbytes.functional import dequantize_4bit
 
     form = Format(tuple(shape), kind, block, is_nested)
@@ -114,13 +120,13 @@ def dequantise(stored: Tensor, shape: list[int], kind: str, block: int, is_neste
 
 @dequantise.register_fake
 def _empty_weight(
-    stored: Tensor, shape: list[int], _kind: str, _block: int, _nested: bool, dtype: torch.dtype
+    stored: Tensor, shape: list[int], _kind: str, _block: int, _nested: bool, dtype: torch.dtype, _after: Any
 ) -> Tensor:
     return stored.new_empty(shape, dtype=dtype)
 
 
-def values_of(stored: Tensor, form: Format, dtype: torch.dtype | None = None) -> Tensor:
-    return dequantise(stored, list(form.shape), *form[1:], dtype or stored.dtype)  # type: ignore[no-any-return]
+def values_of(stored: Tensor, form: Format, dtype: torch.dtype | None = None, after: Tensor | None = None) -> Tensor:
+    return dequantise(stored, list(form.shape), *form[1:], dtype or stored.dtype, after)  # type: ignore[no-any-return]
 
 
 def _placeholder(stored: Tensor, form: Format) -> Tensor:
@@ -142,7 +148,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return gradient @ values_of(ctx.saved_tensors[0], ctx.form, gradient.dtype), None, None, None
+        return gradient @ values_of(ctx.saved_tensors[0], ctx.form, gradient.dtype, after=gradient), None, None, None
 
 
 class QuantisedLayer(nn.Module):

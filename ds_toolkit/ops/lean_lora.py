@@ -25,11 +25,11 @@ from ds_toolkit.ops.selective_checkpointing import as_one_result
 _BASE_LAYERS = (nn.Linear, Conv1D, four_bit.QuantisedLinear, four_bit.QuantisedConv1D)
 
 
-def _frozen_matrix(weight: Tensor, form: four_bit.Format | None, is_transposed: bool, dtype: torch.dtype) -> Tensor:
-    """Return a frozen layer's weight as (outputs, inputs). `form` is set if the weight is stored in 4 bits."""
+def _frozen_matrix(weight: Tensor, form: four_bit.Format | None, is_transposed: bool, operand: Tensor) -> Tensor:
+    """Return a frozen layer's weight as (outputs, inputs), to multiply `operand` by. `form` is set for 4 bits."""
     if form:
-        return four_bit.values_of(weight, form, dtype)
-    return (weight.T if is_transposed else weight).to(dtype)
+        return four_bit.values_of(weight, form, operand.dtype, after=operand)
+    return (weight.T if is_transposed else weight).to(operand.dtype)
 
 
 class _AdaptedProduct(torch.autograd.Function):
@@ -58,7 +58,7 @@ class _AdaptedProduct(torch.autograd.Function):
         ctx.form, ctx.is_transposed, ctx.scale, ctx.has_dropout = form, is_transposed, scale, dropped is not None
 
         def output() -> Tensor:
-            matrix = _frozen_matrix(weight, form, is_transposed, dtype)
+            matrix = _frozen_matrix(weight, form, is_transposed, cast)
             frozen = builtin_linear(cast, matrix, None if bias is None else bias.to(dtype))
             return frozen.addmm_(low_rank, lora_b.to(dtype).T)
 
@@ -71,7 +71,7 @@ class _AdaptedProduct(torch.autograd.Function):
         low_rank_grad = gradient.mm(lora_b.to(dtype)) * ctx.scale
         states_grad = dropped_grad = None
         if ctx.needs_input_grad[0]:
-            states_grad = gradient.mm(_frozen_matrix(weight, ctx.form, ctx.is_transposed, dtype))
+            states_grad = gradient.mm(_frozen_matrix(weight, ctx.form, ctx.is_transposed, gradient))
             if ctx.has_dropout:
                 dropped_grad = low_rank_grad.mm(lora_a.to(dtype))
             else:

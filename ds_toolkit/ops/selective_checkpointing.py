@@ -181,18 +181,37 @@ def _checkpointed(forward: Callable[..., Any], *arguments: Any, **options: Any) 
     return output
 
 
-def returning_replays(blocks: list[nn.Module]) -> AbstractContextManager[None]:
-    """Make each block run twice inside the `with` block, and return the output of its replay.
+class _Watched(_Forward):
+    """A forward pass that also copies each result, to find out afterwards whether the kept result has changed."""
 
-    A start-up check uses this to test that the replay equals the first run. It would differ if a kernel that bypasses
-    torch's dispatcher, such as one written in Triton, changed a kept result in place.
+    def __init__(self) -> None:
+        super().__init__(deque())
+        self._copies: list[Any] = []
+
+    def expensive(self, operator: Any, compute: Callable[[], Any]) -> Any:
+        result = super().expensive(operator, compute)
+        self._copies.append(tree_map_only(Tensor, Tensor.clone, result))
+        return result
+
+    def is_intact(self) -> bool:
+        # Of attention's results, only the first is certain to be initialised.
+        pairs = zip(self.kept, self._copies, strict=True)
+        return all(tree_leaves(entry.result)[0].equal(tree_leaves(copy)[0]) for entry, copy in pairs)
+
+
+def keeps_results_intact(blocks: list[nn.Module], run_model: Callable[[], object]) -> bool:
+    """Run the model once, and return whether the results that these blocks would keep stay as they were computed.
+
+    They would not if a kernel that bypasses torch's dispatcher, such as one written in Triton, changed one in place.
     """
+    verdicts = []
 
-    def run_twice(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        kept = deque[_Kept]()
-        with _Forward(kept):
-            forward(*arguments, **options)
-        with _Replay(kept):
-            return forward(*arguments, **options)
+    def watched(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        with _Watched() as watch:
+            output = forward(*arguments, **options)
+        verdicts.append(watch.is_intact())
+        return output
 
-    return all_entered(patched(block, "forward", partial(run_twice, block.forward)) for block in blocks)
+    with all_entered(patched(block, "forward", partial(watched, block.forward)) for block in blocks):
+        run_model()
+    return all(verdicts)

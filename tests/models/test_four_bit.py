@@ -19,7 +19,7 @@ bnb = pytest.importorskip("bitsandbytes")
 
 
 def restored(stored, form):
-    return four_bit.dequantise(stored, list(form.shape), *form[1:], torch.float32)
+    return four_bit.values_of(stored, form, torch.float32)
 
 
 def rounded(weight, form):

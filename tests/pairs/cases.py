@@ -21,6 +21,18 @@ _CLASSES = ["maybe", "no", "yes"]
 _RANK = 4
 _GRPO = {"beta": 0.3, "loss_type": "grpo"}
 _ON_ZERO = {"sequence": ("zero3", {"sequence_parallel": 2}), "experts": ("zero2", {"expert_parallel": 2})}
+CACHED_PREFIX = [*range(100, 160)]
+
+
+def _after_prefix(row):
+    """The row after a long prefix that is not learnt. Rows of images, or of tasks that cannot share, stay."""
+    if "prompt_ids" in row:
+        return row | {"prompt_ids": CACHED_PREFIX + row["prompt_ids"]}
+    if "Divisor" in row:
+        return row | {"prompt": "x" * len(CACHED_PREFIX) + row["prompt"]}
+    if "labels" in row and len(row["labels"]) == len(row["input_ids"]):
+        return {"input_ids": CACHED_PREFIX + row["input_ids"], "labels": [-100] * len(CACHED_PREFIX) + row["labels"]}
+    return row
 
 
 class Case:
@@ -29,6 +41,8 @@ class Case:
         self.folder, self.output = shutil.copytree(stored, tmp_path / "model"), tmp_path / "out"
         self.has_images = combination.family == "llava"
         self.rows = self._rows()
+        if combination.prefixes == "cached":
+            self.rows = [*map(_after_prefix, self.rows)]
         self.flags = reference.RECIPE | {
             "task": self.task,
             "model_name_or_path": self.folder,
@@ -43,9 +57,10 @@ class Case:
             "torch_compile": combination.compilation == "compiled" or None,
             "bf16": combination.precision == "bf16" or None,
             "fp16": combination.precision == "fp16" or None,
+            "selective_checkpointing": combination.checkpointing == "selective" or None,
         }
-        if combination.prefixes == "shared" or self.task not in ("seq2seq", "classification", "embedding"):
-            self.flags["share_prefixes"] = combination.prefixes == "shared"
+        if combination.prefixes != "apart" or self.task not in ("seq2seq", "classification", "embedding"):
+            self.flags["share_prefixes"] = combination.prefixes != "apart"
         if self.task in ("dpo", "kto", "orpo", "simpo"):
             self.flags["beta"] = preferences.BETA
         elif self.task == "embedding":

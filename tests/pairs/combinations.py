@@ -46,8 +46,10 @@ DIMENSIONS = {
     "adapter": {"full": {table.ALL_WEIGHTS}, "lora": {table.LORA}, "dora": {table.LORA, table.DORA}},
     "weights": {"unquantised": set(), "4bit": {table.FOUR_BITS}},
     "compilation": {"eager": set(), "compiled": {table.COMPILE}},
-    "prefixes": {"apart": set(), "shared": {table.SHARING}},
+    # "cached" rows all start with a long prefix, which goes into the prefix cache.
+    "prefixes": {"apart": set(), "shared": {table.SHARING}, "cached": {table.SHARING}},
     "micro_batches": {"one": set(), "several": set(), "token_budget": set()},
+    "checkpointing": {"kept": set(), "selective": set()},
     # Whether half of the run is on another layout, and which half.
     "resume": {"uninterrupted": set(), "resumed_here": set(), "resumed_elsewhere": set()},
     "precision": {"fp32": set(), "bf16": set(), "fp16": set()},
@@ -66,6 +68,7 @@ class Combination(NamedTuple):
     compilation: str
     prefixes: str
     micro_batches: str
+    checkpointing: str
     resume: str
     precision: str
 
@@ -103,11 +106,11 @@ def covering(seed):
 
     The pairs without half precision are covered first, in fp32, where the comparison is strictest.
     """
-    draw, (*decisive, micro_batches, resumes, _) = random.Random(seed), DIMENSIONS.values()
+    draw, (*decisive, micro_batches, levels, resumes, _) = random.Random(seed), DIMENSIONS.values()
     with_value, faults = defaultdict(set), {}
-    # The table says nothing of the last three dimensions.
+    # The table says nothing of the last four dimensions.
     for values in product(*decisive):
-        faults[values] = len(Combination(*values, "one", "uninterrupted", "fp32").reasons())
+        faults[values] = len(Combination(*values, "one", "kept", "uninterrupted", "fp32").reasons())
         for value in values:
             with_value[value].add(values)
     chosen, covered = [], set()
@@ -117,7 +120,9 @@ def covering(seed):
         fitting = set(faults).intersection(*(with_value[each] for each in pair if each in with_value))
         fewest = min(map(faults.get, fitting))
         fitting = sorted(each for each in fitting if faults[each] == fewest)
-        free = [[each for each in values if each in pair] or list(values) for values in (micro_batches, resumes)]
+        free = [
+            [each for each in values if each in pair] or list(values) for values in (micro_batches, levels, resumes)
+        ]
         free.append([_precision_of(pair)])
         drawn = [Combination(*draw.choice(fitting), *map(draw.choice, free)) for _ in range(_CANDIDATES)]
         gains = [sum(1 + _cost(new) for new in each.pairs() - covered) * (not fewest) - _cost(each) for each in drawn]

@@ -53,7 +53,8 @@ def test_equals_one_process(combination, stored, tmp_path):
     paths = read_json(case.output / "run.json")["fast_paths"]
     assert bool(paths.get("torch_compile")) == (combination.compilation == "compiled")
     # A recurrent layer would run on from one branch into the next.
-    assert bool(paths.get("shared_prefixes")) == (combination.prefixes == "shared" and combination.family != "lfm2")
+    assert bool(paths.get("shared_prefixes")) == (combination.prefixes != "apart" and combination.family != "lfm2")
+    assert bool(paths.get("selective_checkpointing")) == (combination.checkpointing == "selective")
 
 
 @pytest.mark.slow

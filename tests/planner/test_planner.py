@@ -61,6 +61,19 @@ def sized_job(tmp_path):
         # Autocast keeps a copy of the experts in bf16, and ZeRO's head has a gradient in fp32.
         exhaustive("ddp", "mixtral-9m", 256, {"bf16": True}),
         exhaustive("zero2", "llama-5m", 128, {"bf16": True}),
+        exhaustive("zero3", "llama-5m", 320, {"selective_checkpointing": True}),
+        ("ddp", "llama-5m", 320, {"selective_checkpointing": True, "lora_rank": 8, "bf16": True}),
+        exhaustive("ddp", "llama-5m", 320, {"lora_rank": 8, "bf16": True}),
+        exhaustive(
+            "ddp",
+            "llama-5m",
+            320,
+            {"selective_checkpointing": True, "activation_checkpointing": True}
+            | {"activation_checkpointing_kwargs": '{"every_n_layers": 2}'},
+        ),
+        exhaustive("zero3", "llama-5m", 320, {"torch_compile": True}),
+        exhaustive("ddp", "llama-5m", 320, {"torch_compile": True, "lora_rank": 8, "load_in_4bit": True}),
+        exhaustive("ddp", "llama-5m", 320, {"torch_compile": True, "selective_checkpointing": True, "bf16": True}),
     ],
 )
 @pytest.mark.alone

@@ -22,6 +22,8 @@ def keeping_operands(blocks: list[nn.Module]) -> Iterator[None]:
     with ExitStack() as hooks:
         for block in blocks:
             operands = _Operands()
+            # A replay calls the block's layers, but not the block itself.
+            hooks.enter_context(block.register_forward_pre_hook(operands.begin_forward))
             hooks.enter_context(block.register_forward_hook(operands.end_forward))
             for layer in block.modules():
                 if isinstance(layer, nn.Linear | Conv1D | LeanLinear):
@@ -35,6 +37,9 @@ class _Operands:
     def __init__(self) -> None:
         self._held: list[Tensor] = []
         self._last_input: Tensor | None = None
+        self._is_replaying = False
+
+    def begin_forward(self, *_: Any) -> None:
         self._is_replaying = False
 
     def end_forward(self, *_: Any) -> None:

@@ -27,7 +27,7 @@ from ds_toolkit.models.inspect.anatomy import by_slot
 from ds_toolkit.ops.lean_lora import LeanLinear
 
 # The kinds of `Amount`. CROSSING is the bytes of a block's inputs, and OPERATORS is the number of operator calls.
-ACTIVATIONS, LOSS, GRADIENTS, FLOPS, HEAD_FLOPS, CROSSING, OPERATORS = KINDS = range(7)
+ACTIVATIONS, LOSS, GRADIENTS, FLOPS, CROSSING, OPERATORS = KINDS = range(6)
 _ATTENTION_PASSES = {
     cpu_flash_attention: (0, 2),
     cpu_flash_attention_backward: (1, 5),
@@ -176,7 +176,7 @@ class Recorder(TorchDispatchMode):
             return result
         self.entries.append(Amount(OPERATORS, 1))
         if flops := _flops(func.overloadpacket, args, kwargs or {}, result):
-            self.entries.append(Amount(HEAD_FLOPS if self._is_in_head else FLOPS, flops))
+            self.entries.append(Amount(FLOPS, flops))
         # An output that shares its storage with an existing tensor is a view, and allocates nothing.
         inputs = {id(value.untyped_storage()) for value in tree_leaves(args) if isinstance(value, Tensor)}
         for tensor in outputs:

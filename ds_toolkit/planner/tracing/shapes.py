@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 LARGEST_OF = {3: 15, 4: 16, 5: 17}
 # The number of rows, and the tokens that a recurrent layer computes after rounding each row up to whole chunks.
 ROWS, SCANNED = 6, 18
+# The positions in the loss's first chunk, and in its second.
+CHUNKS = slice(13, 15)
 # The elements of the vision tower's input.
 VALUES = 19
 # The number of terms.

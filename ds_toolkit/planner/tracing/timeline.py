@@ -14,12 +14,11 @@ from ds_toolkit.planner.tracing.recorder import (
     CROSSING,
     FLOPS,
     GRADIENTS,
-    HEAD_FLOPS,
     KINDS,
     LOSS,
     OPERATORS,
 )
-from ds_toolkit.planner.tracing.shapes import TERMS, Shape
+from ds_toolkit.planner.tracing.shapes import CHUNKS, TERMS, Shape
 from ds_toolkit.planner.tracing.trace import Trace
 
 
@@ -137,11 +136,12 @@ class Timeline:
         counts = np.bincount([moment.span for moment in moments], minlength=len(self._totals))
         factors, results = np.tensordot(counts, self._totals, axes=1), []
         for shape in shapes:
-            totals = (factors @ shape.terms(self.chunk, self.trace.scan_chunk)).tolist()
+            terms = shape.terms(self.chunk, self.trace.scan_chunk)
             # The trace covers two chunks of the loss. Scale their work up to all chunks.
-            chunks = shape.items / max(1, min(shape.items, 2 * self.chunk))
-            written = totals[ACTIVATIONS] + chunks * totals[LOSS] + totals[GRADIENTS]
-            results.append(Work(totals[FLOPS] + chunks * totals[HEAD_FLOPS], written, totals[OPERATORS]))
+            terms[CHUNKS] *= shape.items / max(1, min(shape.items, 2 * self.chunk))
+            totals = (factors @ terms).tolist()
+            written = totals[ACTIVATIONS] + totals[LOSS] + totals[GRADIENTS]
+            results.append(Work(totals[FLOPS], written, totals[OPERATORS]))
         return results
 
     def crossing_bytes(self, shape: Shape, block: int) -> float:

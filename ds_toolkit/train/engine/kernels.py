@@ -17,7 +17,7 @@ from ds_toolkit.models.load.build import base_model
 from ds_toolkit.ops.compiled import CompiledBlocks, require_compiler
 from ds_toolkit.ops.lean_lora import lean_layers, lean_lora
 from ds_toolkit.ops.liger import LigerKernels, liger_disabled_reason, require_liger
-from ds_toolkit.ops.selective_checkpointing import checkpointing_selectively, returning_replays, selective_blocks
+from ds_toolkit.ops.selective_checkpointing import checkpointing_selectively, keeps_results_intact, selective_blocks
 from ds_toolkit.ops.tiled_mlp import UntileableError, mlps_of, tiled_mlps
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.verification import probe_runner
@@ -126,8 +126,9 @@ class Kernels:
         if "flex" in attention_implementation(base_model(model)):
             return "flex attention is compiled, so its result cannot be kept"
         blocks = selective_blocks(model)
-        if not _changes_nothing(job, partial(returning_replays, blocks)):
-            return "a block computes something else when it runs again"
+        run_model = partial(probe_runner(job).states, [_PROBED_TOKENS])
+        if not all(job.world.gather(keeps_results_intact(blocks, run_model))):
+            return "a kernel overwrites the result of a matrix product"
         self._selective_blocks = blocks
         return None
 

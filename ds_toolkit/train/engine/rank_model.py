@@ -10,12 +10,15 @@ from typing import Any, Literal
 
 import torch
 
+from ds_toolkit.batching.batches import TokenBatch
 from ds_toolkit.checks.startup import describe_fast_paths
 from ds_toolkit.compat.deepspeed.zero3 import outside_training
 from ds_toolkit.models.inspect.blocks import blocks_of
+from ds_toolkit.ops.attention.prefix_cache import emptied_afterwards
 from ds_toolkit.parallel.experts import ExpertShards
 from ds_toolkit.parallel.relay import relay
 from ds_toolkit.parallel.stage import Stage
+from ds_toolkit.tasks.parts.cross_entropy import run_prefixes
 from ds_toolkit.train.engine.kernels import NO_BLOCKS, Kernels, without_cudnn_attention
 from ds_toolkit.train.engine.state import RankState
 from ds_toolkit.train.job import Job
@@ -86,6 +89,17 @@ class RankModel:
         """Return a context for evaluating or generating: in eval mode, under autocast and without gradients."""
         self.module.eval()
         with self.autocast(), self.forward_only(), without_cudnn_attention(), self.kernels.tiled():
+            yield
+
+    @contextmanager
+    def with_cached(self, prefixes: TokenBatch | None) -> Iterator[None]:
+        """Fill the prefix cache with these prefixes, if there are any, for the `with` block. All ranks call this."""
+        if prefixes is None:
+            yield
+            return
+        with emptied_afterwards(self.network):
+            with self.inferring():
+                run_prefixes(self.job.loaded, self.network, prefixes, "fill")
             yield
 
     def fast_paths(self) -> dict[str, str | None]:

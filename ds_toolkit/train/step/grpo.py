@@ -111,7 +111,7 @@ class RolloutSource(StepSource):
         step = self._schedule(self.experience, loaded["indices"])
         # The reference log-probabilities that this step computes, by micro-batch. Later steps on the rollout need them.
         self._reference_logs: list[tuple[Batch, Tensor]] = []
-        return step | {"micro_batches": self._with_log_probabilities(step["micro_batches"], self.experience)}
+        return step | {"micro_batches": self._with_log_probabilities(step, self.experience)}
 
     def advance(self, step: Step, metrics: MetricSums) -> None:
         super().advance(step, metrics)
@@ -200,9 +200,9 @@ class RolloutSource(StepSource):
         # The token weights already normalise the loss, so the runner divides it by 1.
         return step | {"micro_batches": batches, "rows": len(indices), "indices": indices, "items": 1}
 
-    def _with_log_probabilities(self, batches: list[Batch], experience: Experience) -> list[Batch]:
-        """Add the log-probabilities under the reference and the old policy to the micro-batches."""
-        model = self.model
+    def _with_log_probabilities(self, step: Step, experience: Experience) -> list[Batch]:
+        """Add the log-probabilities under the reference and the old policy to the step's micro-batches."""
+        model, batches = self.model, step["micro_batches"]
         if experience.logs:
             return [with_terms(batch, experience.log_probabilities(batch["members"])) for batch in batches]
         if self._reference_weights:
@@ -210,7 +210,7 @@ class RolloutSource(StepSource):
             with outside_training(model.engine):
                 pass
             # Swap in the reference weights. The engine's own buffers are not touched.
-            with swapped_data(self._reference_weights), model.inferring():
+            with swapped_data(self._reference_weights), model.with_cached(step.get("prefixes")), model.inferring():
                 for batch in batches:
                     placed = send_to_device(batch, model.job.world.device, non_blocking=True)
                     logs = model.job.task.objective.outputs(model.job.loaded, model.network, placed)

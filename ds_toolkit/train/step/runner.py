@@ -30,7 +30,7 @@ from ds_toolkit.compat.torch.private import divide_in_place
 from ds_toolkit.errors import ToolkitError
 from ds_toolkit.models.inspect.vision import vision_parameters
 from ds_toolkit.models.load.build import base_model
-from ds_toolkit.ops.attention.prefix_cache import emptied_afterwards, swap_in_gradients
+from ds_toolkit.ops.attention.prefix_cache import swap_in_gradients
 from ds_toolkit.tasks.parts.cross_entropy import run_prefixes
 from ds_toolkit.train import verification
 from ds_toolkit.train.evaluation.metric_sums import MetricSums
@@ -193,12 +193,9 @@ class StepRunner(ABC):
         is filled first, and its prefixes run as one more micro-batch at the end.
         """
         self.metrics = MetricSums(step["items"])
-        model, last = self.model, list[Batch]()
-        with emptied_afterwards(model.network) if "prefixes" in step else nullcontext():
-            if "prefixes" in step:
-                with model.inferring():
-                    run_prefixes(model.job.loaded, model.network, step["prefixes"], "fill")
-                last.append({_PREFIXES: step["prefixes"]})
+        model, prefixes = self.model, step.get("prefixes")
+        last: list[Batch] = [{_PREFIXES: prefixes}] if prefixes else []
+        with model.with_cached(prefixes):
             model.engine.train()
             with model.kernels.applied():
                 return self.accumulate([*self.source.micro_batches(step)[:count], *last], weight)

@@ -1,0 +1,68 @@
+"""The planner's choice of a token budget and of a level of checkpointing, where the user has set neither."""
+
+import pytest
+
+from ds_toolkit.bench.rows import uneven_lengths, write_rows
+from ds_toolkit.planner.budget import SPEED_TIE
+from tests.support import reference
+from tests.support.plans import LLAMA, best
+from tests.support.ranks import read_json, toolkit
+
+
+@pytest.fixture
+def short_rows(tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", uneven_lengths(1024, (256, 128)), 2048, False)
+    return {"config_name": LLAMA, "train_file": rows, "global_batch_size": 1024, "strategy": "single", "max_steps": 1}
+
+
+def test_the_budget_is_the_smallest_that_is_nearly_as_fast_as_the_best(short_rows, plan):
+    budgets, short_rows["activation_checkpointing"] = [], False
+    for hardware in ({"use_cpu": True}, {"gpus": "H100"}):
+        tuned = best(plan("--json", **short_rows | hardware))
+        budgets.append(tuned["micro_batch_tokens"])
+        fastest, half = (
+            best(plan("--json", micro_batch_tokens=budget, **short_rows | hardware))["tokens_per_second"]
+            for budget in (1024 * 384, budgets[-1] // 2)
+        )
+        assert (1 - SPEED_TIE) * fastest <= tuned["tokens_per_second"]
+        assert half < (1 - SPEED_TIE) * fastest or budgets[-1] == 256 + 128
+        assert "--global_batch_size 1024" in tuned["command"]
+    # Eight of the longest rows would waste a CPU's memory, and starve a GPU.
+    assert budgets[0] < 8 * (256 + 128) < budgets[1] // 2
+
+
+def level_of(candidate):
+    return candidate["selective_checkpointing"], candidate["checkpointed_every_n_layers"]
+
+
+def test_the_cheapest_level_of_checkpointing_that_fits_is_chosen(plan):
+    values = {"config_name": LLAMA, "gpus": "A100-80GB", "strategy": "single", "lora_rank": 8, "max_length": 2048}
+    values |= {"per_device_train_batch_size": 8, "global_batch_size": 8}
+    levels, speeds = [], []
+    for _ in range(5):
+        chosen = best(plan("--json", **values))
+        levels.append(level_of(chosen))
+        speeds.append(chosen["tokens_per_second"])
+        assert chosen["fits"] and ("--selective_checkpointing" in chosen["command"]) == levels[-1][0]
+        values["memory_limit"] = f"{chosen['needed_bytes'] / 2**20}MB"
+    assert levels == [(False, 0), (True, 0), (True, 4), (True, 2), (False, 1)]
+    assert speeds == sorted(speeds, reverse=True)
+
+
+def test_a_level_that_the_user_has_turned_off_is_not_chosen(plan):
+    values = {"config_name": LLAMA, "gpus": "A100-80GB", "strategy": "single", "lora_rank": 8, "max_length": 2048}
+    values |= {"per_device_train_batch_size": 8, "global_batch_size": 8}
+    values["memory_limit"] = f"{best(plan('--json', **values))['needed_bytes'] / 2**20}MB"
+    assert level_of(best(plan("--json", selective_checkpointing=False, **values))) == (False, 4)
+    assert not best(plan("--json", activation_checkpointing=False, **values))["fits"]
+
+
+@pytest.mark.slow
+def test_a_run_takes_the_level_that_its_plan_needs(job, plan):
+    values, rows = job("llama", num_hidden_layers=4)
+    values |= {"strategy": "single", "per_device_train_batch_size": 11, "use_cpu": True}
+    values["memory_limit"] = f"{0.97 * best(plan('--json', **values))['needed_bytes'] / 2**20}MB"
+    assert "the run uses selective checkpointing" in toolkit("train", plans=True, **values).succeeded().out
+    record = read_json(values["output_dir"] / "run.json")
+    assert record["fast_paths"]["selective_checkpointing"] and not record["recoveries"]
+    reference.assert_same_training(values["output_dir"], values["model_name_or_path"], rows)
