@@ -47,14 +47,14 @@ class Layout:
     stages: int = 1
     # Whether a prefix that packed rows have in common is computed only once.
     shares: bool = False
-    # Whether a rank may compute such a prefix once for all its micro-batches, by keeping its keys and values.
-    caches_prefixes: bool = False
     # A row whose source or target has more tokens than this gets a micro-batch of its own.
     isolation_length: int | None = None
     # The number of sequences in every row, if the loss needs all of a row's sequences in the same micro-batch.
     sequences_per_row: int = 1
     # The vision tower's work for one pixel value, expressed in language-model tokens.
     tokens_per_value: float = 0.0
+    # Whether a rank may compute a shared prefix once for all its micro-batches, by keeping its keys and values.
+    caches_prefixes: bool = False
 
 
 class Groups:

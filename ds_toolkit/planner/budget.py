@@ -28,11 +28,12 @@ def _budgets(planner: Planner, replicas: int) -> list[int]:
     """Return the budgets to try, from one that holds a replica's whole step down to one that holds the longest row.
 
     Those in between are powers of two, and one and a half times those. A budget below the longest row would not lower
-    the peak memory. If that row is unusually long, smaller budgets are tried all the same, to spare the other steps.
+    the peak memory. An unusually long row must not raise the budget of all steps, so only the first steps' rows count,
+    and only up to a usual length.
     """
-    smallest = min(planner.row_tokens, USUAL_LENGTH)
-    rows = -(-planner.steps.job.step_order().global_batch_size // replicas)
-    whole_step = max(rows * planner.row_tokens, max(planner.steps.tokens) // replicas)
+    steps = planner.steps
+    smallest, rows = min(steps.row_tokens, USUAL_LENGTH), -(-steps.job.step_order().global_batch_size // replicas)
+    whole_step = max(rows * steps.row_tokens, max(steps.tokens) // replicas)
     round_sizes = (factor << power for power in range(whole_step.bit_length()) for factor in (2, 3))
     return sorted({smallest, whole_step, *(size for size in round_sizes if smallest < size < whole_step)}, reverse=True)
 

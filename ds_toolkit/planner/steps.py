@@ -31,6 +31,9 @@ class SampledSteps:
         self._steps = list(islice(job.step_order().endless(), min(SAMPLED_STEPS, count)))
         # The number of tokens in each of the first steps.
         self.tokens = [int(self._sequences.row_tokens[step].sum()) for step in self._steps]
+        # The tokens of the longest row in those steps, if all its sequences were as long as its longest.
+        sampled = np.isin(self._sequences.rows, np.concatenate(self._steps))
+        self.row_tokens = job.task.sequences_per_row * int(self._sequences.sizes[sampled].max(axis=0).sum())
         self.first, self.worst_case = cache(self._schedule_first), cache(self._schedule_worst_case)
 
     @cached_property

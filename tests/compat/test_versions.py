@@ -37,7 +37,7 @@ def test_each_range_ends_at_the_tested_versions():
 def test_the_private_imports_and_compiler_options_exist():
     for module in pkgutil.walk_packages(compat.__path__, f"{compat.__name__}."):
         importlib.import_module(module.name)
-    with compiler_settings():
+    with compiler_settings(is_selective=True):
         pass
 
 

@@ -10,17 +10,9 @@ from torch import nn
 from ds_toolkit.models import four_bit
 from ds_toolkit.ops.lean_lora import lean_layers, lean_lora
 from tests.support import half, reference, tiny
+from tests.support.adapters import TOKENS, adapted
 from tests.support.kept import kept_by
 from tests.support.tasks import gradients
-
-TOKENS = torch.randint(3, tiny.VOCABULARY, (2, 40), generator=torch.Generator().manual_seed(0))
-
-
-def adapted(model, **options):
-    """Neither matrix of the adapter starts at zero, so that every term of the gradient counts."""
-    torch.manual_seed(0)
-    config = peft.LoraConfig(r=4, lora_alpha=6, target_modules="all-linear", init_lora_weights=False, **options)
-    return peft.get_peft_model(model, config).train()
 
 
 def loss_of(model, dtype=None):

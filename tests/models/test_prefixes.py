@@ -8,7 +8,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ds_toolkit.checks.startup import check_lengths, has_noise
+from ds_toolkit.checks.startup import check_lengths, check_training, has_noise
 from ds_toolkit.config.groups import ModelSettings
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.sources.readers import listed_source
@@ -139,7 +139,9 @@ def test_a_classifier_is_checked_at_its_lengths_too():
 def test_noise_is_found_by_running_the_model(kind, changes, is_noisy):
     with torch.no_grad():
         assert has_noise(verified(tiny.model(kind, **changes))[0]) == is_noisy
-        assert not has_noise(verified(tiny.model(kind, **changes), share_prefixes=True)[0])
+        paths = check_training(verified(tiny.model(kind, **changes), share_prefixes=True)[0], None)
+    # The user has accepted noise on shared prefixes, but a cached prefix would get two draws of it.
+    assert paths.shares(training=True) and paths.is_on("prefix_cache") != is_noisy
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.1])

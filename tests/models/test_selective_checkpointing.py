@@ -7,8 +7,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from ds_toolkit.ops.lean_lora import lean_layers, lean_lora
 from ds_toolkit.ops.selective_checkpointing import checkpointing_selectively, keeps_results_intact, selective_blocks
 from ds_toolkit.ops.tiled_mlp import mlps_of, tiled_mlps
-from tests.models.test_lean_lora import TOKENS, adapted
 from tests.support import reference, tiny
+from tests.support.adapters import TOKENS, adapted
 from tests.support.kept import kept_by
 from tests.support.tasks import gradients
 

@@ -62,7 +62,8 @@ def sized_job(tmp_path):
         exhaustive("ddp", "mixtral-9m", 256, {"bf16": True}),
         exhaustive("zero2", "llama-5m", 128, {"bf16": True}),
         exhaustive("zero3", "llama-5m", 320, {"selective_checkpointing": True}),
-        ("ddp", "llama-5m", 320, {"selective_checkpointing": True, "lora_rank": 8, "bf16": True}),
+        ("ddp", "llama-5m", 320, {"selective_checkpointing": True, "lora_rank": 8}),
+        exhaustive("ddp", "llama-5m", 320, {"selective_checkpointing": True, "lora_rank": 8, "bf16": True}),
         exhaustive("ddp", "llama-5m", 320, {"lora_rank": 8, "bf16": True}),
         exhaustive(
             "ddp",

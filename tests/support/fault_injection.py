@@ -256,7 +256,7 @@ def without_memory_count():
 
 
 def without_trial():
-    run.try_worst_case = lambda _trainer: None
+    run.try_worst_case = lambda *_: None
 
 
 def as_card_before_ampere():

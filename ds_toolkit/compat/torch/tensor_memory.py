@@ -49,6 +49,9 @@ class TensorLedger(TorchDispatchMode):
         # Compare the exact type, because `isinstance` would make lazy modules import themselves.
         if type(value) not in (Tensor, torch.nn.Parameter) or not value.is_cpu or value.layout != torch.strided:
             return
+        # While `torch.compile` traces an in-place operator, it wraps fake tensors in tensors of the plain type.
+        if torch._is_functional_tensor(value):
+            return
         storage = value.untyped_storage()
         if id(storage) not in self._live:
             serial = self._live[id(storage)] = len(self._entries)

@@ -126,7 +126,7 @@ class Timeline:
                 SpanCost(
                     net=held[-1].tolist(),
                     high=held[held.sum(axis=1).argmax()].tolist(),
-                    crossing_bytes=sizes[:, CROSSING].sum(),
+                    crossing_bytes=float(sizes[:, CROSSING].sum()),
                 )
             )
         return costs
