@@ -194,9 +194,13 @@ class _Watched(_Forward):
         return result
 
     def is_intact(self) -> bool:
-        # Of attention's results, only the first is certain to be initialised.
-        pairs = zip(self.kept, self._copies, strict=True)
-        return all(tree_leaves(entry.result)[0].equal(tree_leaves(copy)[0]) for entry, copy in pairs)
+        # A kernel may leave some of its result uninitialised, such as the rows that pad a grouped product.
+        pairs = zip(tree_leaves([entry.result for entry in self.kept]), tree_leaves(self._copies), strict=True)
+        return all(
+            kept.allclose(copy, rtol=0, atol=0, equal_nan=True)
+            for kept, copy in pairs
+            if isinstance(kept, Tensor) and kept.is_floating_point()
+        )
 
 
 def keeps_results_intact(blocks: list[nn.Module], run_model: Callable[[], object]) -> bool:

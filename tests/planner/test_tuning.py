@@ -6,7 +6,7 @@ from ds_toolkit.bench.rows import uneven_lengths, write_rows
 from ds_toolkit.planner.budget import SPEED_TIE
 from tests.support import reference
 from tests.support.plans import LLAMA, best
-from tests.support.ranks import read_json, toolkit
+from tests.support.ranks import exhaustive, read_json, toolkit
 
 
 @pytest.fixture
@@ -58,11 +58,14 @@ def test_a_level_that_the_user_has_turned_off_is_not_chosen(plan):
 
 
 @pytest.mark.slow
-def test_a_run_takes_the_level_that_its_plan_needs(job, plan):
+@pytest.mark.parametrize(("steps", "words"), [(1, "checkpointing."), exhaustive(2, "of one block in 4")])
+def test_a_run_takes_the_level_that_its_plan_needs(steps, words, job, plan):
     values, rows = job("llama", num_hidden_layers=4)
     values |= {"strategy": "single", "per_device_train_batch_size": 11, "use_cpu": True}
-    values["memory_limit"] = f"{0.97 * best(plan('--json', **values))['needed_bytes'] / 2**20}MB"
-    assert "the run uses selective checkpointing" in toolkit("train", plans=True, **values).succeeded().out
+    for _ in range(steps):
+        values["memory_limit"] = f"{0.97 * best(plan('--json', **values))['needed_bytes'] / 2**20}MB"
+    out = toolkit("train", plans=True, **values).succeeded().out
+    assert "the run uses selective checkpointing" in out and words in out
     record = read_json(values["output_dir"] / "run.json")
     assert record["fast_paths"]["selective_checkpointing"] and not record["recoveries"]
     reference.assert_same_training(values["output_dir"], values["model_name_or_path"], rows)

@@ -18,12 +18,13 @@ pytestmark = pytest.mark.slow
         *map(exhaustive, ("causal_lm zero1 dora kept fp32", "causal_lm tp full selective fp32")),
         *map(exhaustive, ("kto zero3-offload lora kept fp32", "simpo zero2-offload full kept fp32")),
         *map(exhaustive, ("grpo zero3 full kept fp32", "grpo ddp lora selective fp32")),
+        exhaustive("causal_lm zero3 lora selective fp32 compiled"),
     ],
 )
 def test_a_cached_prefix_trains_the_same_model(words, model_folder, tmp_path):
-    task, strategy, adapter, checkpointing, precision = words.split()
+    task, strategy, adapter, checkpointing, precision, *compiled = words.split()
     combination = Combination(
-        *(task, strategy, "llama", adapter, "unquantised", "eager", "cached"),
+        *(task, strategy, "llama", adapter, "unquantised", "compiled" if compiled else "eager", "cached"),
         *("token_budget", checkpointing, "uninterrupted", precision),
     )
     case = Case(combination, model_folder("llama"), tmp_path)
