@@ -25,6 +25,9 @@ def tell_of_checks():
     Comparison.agree = told
 
 
+tell_of_checks.remembers_checks = True
+
+
 def train(values, folder, **changes):
     return toolkit("train", inject=tell_of_checks, **values | {"output_dir": folder} | changes).succeeded()
 

@@ -120,6 +120,7 @@ def _main(inject, plans, draws, *words):
     from ds_toolkit.cli.main import main
     from ds_toolkit.distributed import launch
     from ds_toolkit.setup import startup
+    from ds_toolkit.train import verification
 
     # These ranks wait for the first to report, lest a launcher end it. Here none would.
     launch._GRACE_SECONDS = 1
@@ -132,6 +133,9 @@ def _main(inject, plans, draws, *words):
     if inject:
         # Under a limit on file size, Python would cache truncated bytecode, and later imports would fail on it.
         sys.dont_write_bytecode = True
+        if not getattr(inject, "remembers_checks", False):
+            # An injected fault changes what the start-up checks would find, though no file of the model has changed.
+            verification.remembered = lambda _job, runner, check, *arguments: check(runner, *arguments)
         inject()
     return main(list(words))
 
