@@ -78,6 +78,10 @@ class DecoderCollator:
         is the token to predict at token i. `owners[i]` is the index of the sequence that token i belongs to.
         """
         batch, places = self.lay_out(sequences, form)
+        if not form.sequence_shard and (labels[places == ELSEWHERE] != IGNORED).any():
+            raise RuntimeError(
+                "A token in the prefix cache has a label. Set the objective's `allows_prefix_cache` off."
+            )
         positions, targets, picks, _ = self._distinct_targets(places, labels)
         return AnswerBatch(
             **batch,

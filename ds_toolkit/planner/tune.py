@@ -23,7 +23,7 @@ def tune(planner: Planner, strategy: Strategy, settings: Settings, template: Con
     """Find the best options for one strategy, and return the prediction for the job with those options.
 
     The job recomputes nothing if it has room for that. Otherwise it takes the cheapest level of checkpointing that
-    fits. A level that fits only with small micro-batches may lose to the next one, if that is predicted to be faster.
+    fits. A level that fits only with small micro-batches may lose to a later one, if that is predicted to be faster.
     """
     with_split(strategy, settings)
     tried = [fit_budget(planner, strategy, settings, template)]
@@ -46,7 +46,11 @@ def _levels(settings: Settings) -> list[dict[str, Any]]:
 def _with_checkpointing(
     planner: Planner, plain: Candidate, settings: Settings, template: Config | None
 ) -> Iterator[Candidate]:
-    """Yield predictions with more and more checkpointing, for as long as the next level could be the best."""
+    """Yield predictions with more and more checkpointing, up to the first level that has room for its budget.
+
+    A level that is slower than the one before does not end the search, because a later level may allow far larger
+    micro-batches.
+    """
 
     def predictions(levels: list[dict[str, Any]]) -> Iterator[Candidate]:
         for level in levels:
@@ -54,7 +58,7 @@ def _with_checkpointing(
             with suppress(UntraceableError):
                 yield fit_budget(planner, plain.strategy, settings.updated(level), template)
 
-    levels, previous = _levels(settings), plain
+    levels = _levels(settings)
     if not plain.fits:
         # Each level needs a trace of its own. If the last level does not fit, the others need not be tried.
         last = next(predictions(levels[-1:]), None)
@@ -63,9 +67,8 @@ def _with_checkpointing(
             return
     for candidate in predictions(levels):
         yield candidate
-        if candidate.has_room or (previous.fits and candidate.tokens_per_second < previous.tokens_per_second):
+        if candidate.has_room:
             return
-        previous = candidate
 
 
 def _with_spare_memory(planner: Planner, candidate: Candidate, template: Config | None) -> Candidate:

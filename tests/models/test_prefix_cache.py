@@ -117,6 +117,13 @@ def test_any_forest_equals_its_rows(rows, ranks, budget):
     assert_exact(passes, model, rows, steps)
 
 
+def test_a_collator_cannot_lose_a_label_in_the_cache():
+    passes, _ = checked("llama")
+    row = {"input_ids": [5] * 12, "labels": [-100] * 12, "source_size": 12, "shared": 9, "cached": np.arange(9)}
+    with pytest.raises(RuntimeError, match="in the prefix cache has a label"):
+        passes.task.collator.answers([row], passes.model.batch_format, np.full(12, 5), np.zeros(12, int))
+
+
 def test_a_layer_that_attends_twice_is_found_by_the_check():
     model = tiny.model("llama")
     passes, _ = verified(model)

@@ -49,6 +49,14 @@ def test_the_cheapest_level_of_checkpointing_that_fits_is_chosen(plan):
     assert speeds == sorted(speeds, reverse=True)
 
 
+def test_a_level_that_fits_only_small_micro_batches_loses_to_a_faster_one(plan):
+    """With weights on NVMe, each micro-batch reads the whole model from the disk."""
+    values = {"config_name": LLAMA, "gpus": "H100", "strategy": "zero3-nvme", "memory_limit": "4GB"}
+    values |= {"max_length": 2048, "global_batch_size": 64, "nvme_path": "swap"}
+    chosen, recomputing = best(plan("--json", **values)), best(plan("--json", activation_checkpointing=True, **values))
+    assert chosen["tokens_per_second"] >= (1 - SPEED_TIE) * recomputing["tokens_per_second"]
+
+
 def test_a_level_that_the_user_has_turned_off_is_not_chosen(plan):
     values = {"config_name": LLAMA, "gpus": "A100-80GB", "strategy": "single", "lora_rank": 8, "max_length": 2048}
     values |= {"per_device_train_batch_size": 8, "global_batch_size": 8}

@@ -34,8 +34,6 @@ class OrpoObjective(PreferenceObjective):
     answer's odds above the rejected answer's odds.
     """
 
-    allows_prefix_cache = False
-
     def step_terms(self, model: LoadedModel, context: StepContext) -> Batch:
         return {"per_token": pairs_per_token(context, "branches", skipped=1)}
 

@@ -27,6 +27,7 @@ from ds_toolkit.tasks.parts.objective import Loss, Objective, StepContext
 from ds_toolkit.tasks.parts.reference_scores import ReferenceScores
 from ds_toolkit.tasks.task import Task
 from ds_toolkit.tokenize.decoder import DecoderEncoder
+from ds_toolkit.tokenize.encoder import Encoder
 from ds_toolkit.tokenize.pairs import PairEncoder
 
 REWARD_METRICS = ("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
@@ -68,6 +69,11 @@ class PreferenceBatch(AnswerBatch):
     kl: NotRequired[Tensor]
 
 
+def _learns_prompt(encoder: Encoder) -> bool:
+    """Whether the loss also needs the log-probabilities of the chosen answer's prompt, as ORPO's does."""
+    return isinstance(encoder, PairEncoder) and encoder.learns_prompt
+
+
 @dataclass(frozen=True)
 class PreferenceCollator:
     """Builds a preference task's micro-batch, in which each answer with its prompt is one sequence for the decoder."""
@@ -89,9 +95,7 @@ class PreferenceCollator:
         )
 
     def _labels(self, sequence: Row, is_chosen: bool) -> list[int]:
-        # ORPO's loss also needs the log-probabilities of the chosen answer's prompt.
-        learns_prompt = isinstance(self.decoder.encoder, PairEncoder) and self.decoder.encoder.learns_prompt
-        is_all_learnt = learns_prompt and is_chosen and set(sequence["labels"]) != {IGNORED}
+        is_all_learnt = _learns_prompt(self.decoder.encoder) and is_chosen and set(sequence["labels"]) != {IGNORED}
         return [*sequence["input_ids"][1:], IGNORED] if is_all_learnt else next_tokens(sequence)
 
 
@@ -163,11 +167,11 @@ class PreferenceObjective(Objective[PreferenceBatch]):
 
     # For a loss that needs a reference model: how many answers each row has.
     reference_answers = 0
-    allows_prefix_cache = True
 
     def __init__(self, encoder: DecoderEncoder) -> None:
         self.encoder, self.settings, self.beta = encoder, encoder.settings, PreferenceFlags.of(encoder.settings).beta
         self.references = ReferenceScores(self.reference_answers) if self.reference_answers else None
+        self.allows_prefix_cache = not _learns_prompt(encoder)
 
     @abstractmethod
     def loss_of(self, scores: Scores, batch: PreferenceBatch) -> Loss:
