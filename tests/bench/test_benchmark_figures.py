@@ -221,7 +221,7 @@ def test_the_manual_shows_the_fastest_recorded_peers():
     tools = {"Trainer": "trainer", "TRL": "trl", "LLaMA-Factory": "llamafactory"}
     jobs = defaultdict(list)
     results = ROOT / "benchmarks" / "results"
-    for row in table_rows(results / "peers.md") + table_rows(results / "peers-bf16.md"):
+    for row in table_rows(results / "peers-fixed-micro-batch.md") + table_rows(results / "peers-bf16.md"):
         if len(row) >= 8 and row[5].isdigit():
             workload, strategy, tool, _, _, speed, _, peak = row[:8]
             jobs[workload, strategy].append((int(speed), tool, float(peak)))
@@ -238,7 +238,19 @@ def test_the_manual_shows_the_fastest_recorded_peers():
             assert speed_ratio == pytest.approx(speed / peer_speed, abs=0.06)
             assert peak_ratio == pytest.approx(peak / peer_peak, abs=0.01)
             shown.add(job)
-    assert shown and shown == jobs.keys()
+    assert shown and shown == jobs.keys() - {tuple(row[:2]) for row in table_rows(results / "peers.md")}
+
+
+def test_the_manual_shows_the_recorded_figures_of_the_default_micro_batch():
+    arms = [row for row in table_rows(ROOT / "benchmarks" / "results" / "peers.md") if row[5].isdigit()]
+    peers = {tuple(row[:2]): row for row in arms if row[2] == "trainer"}
+    ours = [(peers[tuple(row[:2])], row) for row in arms if row[2] == "toolkit"]
+    # Tokens per second, the process's memory and the tensors' memory.
+    recorded = [[arm[column] for column in (5, 7, 8) for arm in pair] for pair in ours]
+    shown = [row for row in table_rows(ROOT / "docs" / "comparison.md") if len(row) == 8 and row[1].isdigit()]
+    assert [row[1:3] + row[4:] for row in shown] == recorded != []
+    for row in shown:
+        assert float(row[3].strip("x")) == pytest.approx(int(row[2]) / int(row[1]), abs=0.03)
 
 
 def test_the_manual_shows_the_recorded_results():
