@@ -5,6 +5,7 @@ Rank 0 makes the prediction before any weights load.
 
 import socket
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -81,6 +82,10 @@ def _fp16_gain(planner: Planner, chosen: Candidate, template: Config | None) -> 
     return gain_between(chosen, in_fp16, planner.job)
 
 
+def _with_task_values(candidate: Candidate, values: dict[str, Any]) -> Candidate:
+    return replace(candidate, settings=replace(candidate.settings, task_values=values))
+
+
 def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, Config, Forecast | None]:
     """Choose the job's strategy, token budget and checkpointing, and assign the model's blocks to pipeline stages.
 
@@ -110,7 +115,12 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
             else:
                 best = tune(planner, job.strategy, job.settings, given)
             longest = None if best.fits else max_row_length(planner, best.strategy, best.settings, given)
-            return Forecast(best, reason, planner.assumptions(), longest, _fp16_gain(planner, best, given))
+            fp16 = _fp16_gain(planner, best, given)
+            # Send only the task's flags that the planner has changed. The others may hold functions, such as a user's
+            # rewards, which cannot always be pickled.
+            own = job.settings.task_values
+            changed = {name: value for name, value in best.settings.task_values.items() if value is not own.get(name)}
+            return Forecast(_with_task_values(best, changed), reason, planner.assumptions(), longest, fp16)
         except Exception as error:
             # The run reports a mistake in the flags later. No other failure of the planner should stop the run.
             if isinstance(error, UntraceableError) or not isinstance(error, UserError):
@@ -122,7 +132,8 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
     forecast = job.world.on_main(plan) if job.train is not None and (predicts or is_automatic) else None
     if forecast is None:
         return job, template, None
-    chosen = forecast.candidate
+    chosen = _with_task_values(forecast.candidate, job.settings.task_values | forecast.candidate.settings.task_values)
+    forecast = replace(forecast, candidate=chosen)
     checkpointing = describe_checkpointing(chosen.settings)
     if not forecast.reason and checkpointing != describe_checkpointing(job.settings):
         notify(f"To save memory, the run uses {checkpointing}. That does not change the result.")

@@ -4,9 +4,9 @@ import pytest
 
 from ds_toolkit.bench.rows import uneven_lengths, write_rows
 from ds_toolkit.planner.budget import SPEED_TIE
-from tests.support import reference
+from tests.support import grpo, reference
 from tests.support.plans import LLAMA, best
-from tests.support.ranks import exhaustive, read_json, toolkit
+from tests.support.ranks import exhaustive, on_ranks, read_json, toolkit, write_lines
 
 
 @pytest.fixture
@@ -63,6 +63,26 @@ def test_a_level_that_the_user_has_turned_off_is_not_chosen(plan):
     values["memory_limit"] = f"{best(plan('--json', **values))['needed_bytes'] / 2**20}MB"
     assert level_of(best(plan("--json", selective_checkpointing=False, **values))) == (False, 4)
     assert not best(plan("--json", activation_checkpointing=False, **values))["fits"]
+
+
+def _plan_with_a_local_reward(values):
+    from ds_toolkit.bench.trial import trainer_for
+    from ds_toolkit.config.parsing import NamedFunction
+
+    def reward(completions, **_):
+        return [0.0] * len(completions)
+
+    rewards = [NamedFunction.of(reward)]
+    with trainer_for(values | {"reward_funcs": rewards}, on_forecast=lambda _: None) as trainer:
+        settings = trainer.job.settings
+        assert settings.value("reward_funcs") == rewards and settings.value("ds3_gather_for_generation")
+
+
+@pytest.mark.slow
+def test_the_ranks_share_a_plan_although_its_reward_cannot_be_pickled(model_folder, tmp_path):
+    values = {"model_name_or_path": str(model_folder("llama")), "strategy": "zero3", "max_completion_length": 4}
+    values["train_file"] = str(write_lines(tmp_path / "prompts.jsonl", grpo.prompts()))
+    on_ranks(_plan_with_a_local_reward, [values], ranks=2).succeeded()
 
 
 @pytest.mark.slow

@@ -29,8 +29,7 @@ Capability = tuple[int, int] | None
 _WIDEST_HEAD = 256
 # GPUs with less shared memory (8.6, 8.9, 12.x) have no backward kernel for these head sizes.
 _LARGE_SHARED_MEMORY, _AWKWARD_WIDTHS = ((8, 0), (9, 0), (10, 0)), range(193, 225)
-# The most keys that one GPU call gathers, as a multiple of all keys, and the most queries in one masked CPU
-# call.
+# The most keys that one GPU call gathers, as a multiple of all keys, and the most queries in one masked CPU call.
 _GATHERED_PACKS, _MASKED_QUERIES = 4, 256
 
 
@@ -66,12 +65,11 @@ def packed_attention(
 ) -> tuple[Tensor, Tensor]:
     """Compute causal attention separately for each row of a packed sequence.
 
-    `query`, `key` and `value` are (token, head, width), and `key` and `value` may have fewer heads. They have
-    more tokens if some are from the prefix cache. `paths` has the
-    indices of the first row's keys, then those of the second row's keys, and so on. `bounds` is an int32 CPU tensor of
-    offsets: `bounds[0]` says where each row starts and ends in `query`, and `bounds[1]` does the same for `paths`.
-    `device_bounds` is a copy of `bounds` on the query's device. `window` is the length of a sliding window, which
-    counts the query token itself, or 0 for no window.
+    `query`, `key` and `value` are (token, head, width). `key` and `value` may have fewer heads, and have more tokens if
+    some are from the prefix cache. `paths` has the indices of the first row's keys, then those of the second row's
+    keys, and so on. `bounds` is an int32 CPU tensor of offsets: `bounds[0]` says where each row starts and ends in
+    `query`, and `bounds[1]` does the same for `paths`. `device_bounds` is a copy of `bounds` on the query's device.
+    `window` is the length of a sliding window, which counts the query token itself, or 0 for no window.
 
     Return the attention output, and the softmax's log-sum-exp as (head, token).
     """
