@@ -30,7 +30,7 @@ class ModelBatch(TypedDict):
 
     # The model's keyword arguments. Each is (rows, length) when padded, and (1, tokens) when packed.
     inputs: dict[str, Tensor]
-    # Where each row lies in a packed batch: a `Pack`, or a `PairedPack` for an encoder-decoder.
+    # Where each row lies in a packed batch: a `Pack`, an encoder-decoder's `PairedPack`, or an `EncoderPack`.
     pack: NotRequired[Any]
     pixels: NotRequired[Pixels]
     # For an encoder-decoder: the padded labels (rows, target length), from which the decoder's inputs are made, and

@@ -72,7 +72,7 @@ def _cached_lengths(lengths: Lengths, links: Links, limits: Lengths, budget: int
     A prefix is cached if the rows that start with it do not fit into one micro-batch. All cached prefixes run as one
     micro-batch. If they exceed the budget, only the prefix that all of the rank's rows share is cached.
     """
-    usable = np.minimum(links, np.minimum(limits, np.roll(limits, 1)))
+    usable = links_of_prefixes(limits, links)
     usable[usable < MIN_SHARED] = 0
     computed, cached = (lengths - links).cumsum(), np.zeros_like(lengths)
     # Each subtree is a range of rows, with the length of the prefix that is already cached for them.

@@ -136,7 +136,7 @@ class MicroBatch(NamedTuple):
     # If the step uses the prefix cache: the number of each sequence's leading tokens that are in the cache.
     cached: Sequence[int] = ()
     # Whether the micro-batch consists of those cached tokens alone. Such a micro-batch is a rank's last.
-    is_prefixes: bool = False
+    is_prefix_pass: bool = False
 
 
 def plan_step(rows: Rows, indices: NDArray[np.int64], layout: Layout) -> list[list[MicroBatch]]:
@@ -199,13 +199,13 @@ def _planned_prefixes(
     shared = np.column_stack([shared, *[lengths] * (numbers.shape[1] - 1)]).ravel()
     lengths = lengths.repeat(numbers.shape[1])
     total = int((lengths - shared).sum())
-    return MicroBatch(numbers[own.rows].ravel(), shared.tolist(), total, lengths.tolist(), is_prefixes=True)
+    return MicroBatch(numbers[own.rows].ravel(), shared.tolist(), total, lengths.tolist(), is_prefix_pass=True)
 
 
 def saved_tokens(plan: list[list[MicroBatch]]) -> int:
     """Return how many of a planned step's tokens are not computed, because another sequence starts with them too."""
     batches = chain.from_iterable(plan)
-    return sum(-batch.computed_tokens if batch.is_prefixes else sum(batch.shared) for batch in batches)
+    return sum(-batch.computed_tokens if batch.is_prefix_pass else sum(batch.shared) for batch in batches)
 
 
 class StepBuilder(Dataset[Step]):
@@ -224,7 +224,7 @@ class StepBuilder(Dataset[Step]):
     def __getitem__(self, indices: NDArray[np.int64]) -> Step:
         own, step = self.plan(indices)
         cache_places: dict[int, NDArray[np.int64]] = {}
-        if own[-1].is_prefixes:
+        if own[-1].is_prefix_pass:
             *own, last = own
             prefixes = [row["input_ids"][:length] for row, length in zip(self._taken(last), last.cached, strict=True)]
             step["prefixes"], places = prefix_batch(prefixes, last.shared)

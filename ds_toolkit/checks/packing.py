@@ -1,9 +1,11 @@
 """The start-up checks of packing rows, of sharing and caching their prefixes, and of sequence parallelism."""
 
+from functools import partial
 from typing import Any
 
 from ds_toolkit.batching.collate import prefix_batch
 from ds_toolkit.checks.comparison import Probe
+from ds_toolkit.checks.requirements import are_outputs_close
 from ds_toolkit.checks.runner import ProbeRunner
 from ds_toolkit.data.examples import Tokens
 from ds_toolkit.data.rows import Row
@@ -14,7 +16,7 @@ from ds_toolkit.ops.attention.packing import (
     packing_failure_reason,
     sharing_disabled_reason,
 )
-from ds_toolkit.ops.attention.prefix_cache import emptied_afterwards
+from ds_toolkit.ops.attention.prefix_cache import temporary_prefix_cache
 from ds_toolkit.ops.attention.ulysses import SequenceShard, splitting_error
 from ds_toolkit.tasks.parts.cross_entropy import run_prefixes
 from ds_toolkit.tasks.parts.fast_paths import NOT_PACKED
@@ -27,10 +29,12 @@ _SPLIT_TOKENS = 12
 def check_packing(runner: ProbeRunner) -> ProbeRunner:
     """Turn on packing if the model gives a row the same outputs in a packed sequence as when the row runs alone."""
     task, packed = runner.task, runner.with_reason("packed_rows", None)
+    if reason := task.packing_disabled_reason(runner.model.module):
+        return runner.with_reason("packed_rows", reason)
     if task.settings.torch_compile and task.settings.do_train and not task.is_causal:
         return without_packing(runner, "attention in bands would break the compiled graph")
     try:
-        reason = enable_packing(runner.model.module) or _fault_among(packed, *_packing_probes(packed))
+        reason = enable_packing(runner.model.module) or _packing_fault(packed)
     except Exception as error:
         if not (reason := packing_failure_reason(error)):
             raise
@@ -49,14 +53,34 @@ def without_packing(runner: ProbeRunner, reason: str) -> ProbeRunner:
     return runner.with_reason("packed_rows", reason)
 
 
-def _packing_probes(runner: ProbeRunner) -> tuple[Probe, Probe, Probe]:
-    """Return three forward passes that should all give the same outputs for one test row, if packing is exact.
+def _packing_fault(runner: ProbeRunner) -> str | None:
+    if runner.task.is_causal:
+        return _fault_among(runner, *_decoder_probes(runner, shared=0))
+    return _fault_among(runner, *_seq2seq_probes(runner)) if runner.task.generates else _classifier_fault(runner)
+
+
+def _classifier_fault(runner: ProbeRunner) -> str | None:
+    """Test an encoder's state at a packed row's first token, and that the head needs no other token's state."""
+    encoder, padding = runner.task.encoder, runner.with_reason("packed_rows", NOT_PACKED)
+    lead, row = encoder.probe_rows()
+    other = lead | {"input_ids": encoder.probe_tokens(lead["source_size"], seed=1)}
+
+    def after(first: Row) -> Probe:
+        return Probe(lambda: runner.body_states([first, row])[0, 1:])
+
+    if fault := _fault_among(runner, after(lead), after(other), Probe(lambda: padding.body_states([row])[0, :1])):
+        return fault
+    packed_logits, padded_logits = (Probe(partial(way.outputs, [lead, row])) for way in (runner, padding))
+    is_same = runner.comparison.agree(packed_logits, padded_logits, are_outputs_close)
+    return None if is_same else "the classifier reads more than a row's first token"
+
+
+def _seq2seq_probes(runner: ProbeRunner) -> tuple[Probe, Probe, Probe]:
+    """Return three forward passes of an encoder-decoder, which should all give the same outputs for one test row.
 
     The first pass packs the test row after another row. The second replaces that other row with different tokens of the
     same length. The third runs the test row alone.
     """
-    if runner.task.is_causal:
-        return _decoder_probes(runner, shared=0)
     encoder, row = runner.task.encoder, runner.task.encoder.probe_row(5)
 
     def after(*lead: Row) -> Probe:
@@ -121,7 +145,7 @@ def prefix_cache_fault(runner: ProbeRunner) -> str | None:
 
     def after_cached_prefix() -> Any:
         batch, places = prefix_batch([prefix], [0])
-        with emptied_afterwards(model.module):
+        with temporary_prefix_cache(model.module):
             run_prefixes(model, model.module, batch, "fill")
             return runner.pack_outputs(*lay_out([prefix + rest], [len(prefix)], places)[:2])
 

@@ -26,7 +26,8 @@ from ds_toolkit.tasks.parts.balancing import Routers
 _SAMPLED_TOKENS = 3
 
 
-def _are_close(together: Tensor, alone: Tensor) -> bool:
+def are_outputs_close(together: Tensor, alone: Tensor) -> bool:
+    """Whether a head's outputs, such as a classifier's logits, are as close as fp32 requires."""
     # Clamp the norm to at least 1, because a new head's logits may be near zero while their rounding error comes from
     # hidden states near one.
     return bool((alone - together).norm() <= FP32_TOLERANCE * together.norm().clamp(min=1))
@@ -36,7 +37,7 @@ def require_independent_rows(
     runner: ProbeRunner,
     together: Callable[[list[Row]], Tensor],
     alone: Callable[[Row], Tensor],
-    closeness: Closeness = _are_close,
+    closeness: Closeness = are_outputs_close,
     outputs: Tensor | None = None,
 ) -> None:
     """Refuse a model that gives two rows different outputs in a padded batch than when each row runs alone.

@@ -68,16 +68,22 @@ class ProbeRunner:
         The checks compare hidden states rather than losses, because a newly initialised output head could hide a
         change.
         """
-        rows, outputs = [*map(self.task.encoder.probe_row, lengths)], list[Any]()
-        if self.task.generates:
-            states = self.head_states(self.collate(rows))
-        else:
-            with base_model(self.model.module).base_model.register_forward_hook(lambda *call: outputs.append(call[-1])):
-                self.loss(self.collate(rows))
-            states = tree_leaves(outputs)[0]
+        rows = [*map(self.task.encoder.probe_row, lengths)]
+        states = self.head_states(self.collate(rows)) if self.task.generates else self.body_states(rows)
         if self.model.paths.packs and (shard := self.model.sequence_shard):
             return shard.joined(states)[:, : sum(row["source_size"] for row in rows)]
         return states
+
+    def body_states(self, rows: list[Row]) -> Tensor:
+        """Run the rows as one batch, and return the last hidden states of a model that does not generate text.
+
+        Packed rows give the shape (1, tokens, width). An encoder keeps only the first token of each packed row.
+        """
+        outputs = list[Any]()
+        with base_model(self.model.module).base_model.register_forward_hook(lambda *call: outputs.append(call[-1])):
+            self.loss(self.collate(rows))
+        states: Tensor = tree_leaves(outputs)[0]
+        return states.flatten(0, 1)[None] if self.model.paths.packs else states
 
     def head_states(self, batch: TokenBatch) -> Tensor:
         """Run the batch, and return the hidden states that enter a language model's output head.

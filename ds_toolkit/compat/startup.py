@@ -8,6 +8,7 @@ import warnings
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -133,9 +134,8 @@ def init_deepspeed() -> None:
     from deepspeed.comm import custom_collective
 
     # On CPUs, DeepSpeed would spend a minute compiling its shared-memory op, and leave the op's buffers in /dev/shm.
-    # Only inference uses the op. Reading `__compatible_ops__` probes every op, which on GPUs is slow and prints much.
-    if deepspeed.get_accelerator().device_name() == "cpu":
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Only inference uses the op. Even asking whether the op is compatible probes every op, which takes two seconds.
+    patch_for_good(import_module("deepspeed.comm.torch"), "build_shm_op", lambda: None)
     # Also turn off the GPU counterpart of the shared-memory op. Otherwise two tensor-parallel ranks would compile it
     # without being asked, and hide a failure to compile.
     custom_collective._state["failed"] = True

@@ -14,7 +14,7 @@ from ds_toolkit.config.strategy import PRESETS, Strategy
 from ds_toolkit.errors import UserError
 from ds_toolkit.planner.budget import SPEED_TIE
 from ds_toolkit.planner.predict import Candidate, Planner, UntraceableError
-from ds_toolkit.planner.tune import describe_checkpointing, ranked, tune, without_tuning
+from ds_toolkit.planner.tune import checkpointing_flags, describe_checkpointing, ranked, tune, without_tuning
 from ds_toolkit.utils import words
 
 # The flags that the planner may set, unless the user has set them.
@@ -127,7 +127,7 @@ def choose_automatically(planner: Planner, tunes: bool = True) -> tuple[Candidat
     if not tunes:
         settings = replace(settings, given=settings.given | (TUNABLE_FLAGS - {"per_device_train_batch_size"}))
     plain = tune(planner, with_split(PRESETS["ddp" if count > 1 else "single"], settings), settings)
-    plain_fits = plain.has_room and describe_checkpointing(plain.settings) == describe_checkpointing(settings)
+    plain_fits = plain.fits_at_full_speed and checkpointing_flags(plain.settings) == checkpointing_flags(settings)
 
     def is_worth_trying(strategy: Strategy) -> bool:
         if strategy.is_split and getattr(settings, strategy.size_flag) == 1:
@@ -143,8 +143,8 @@ def choose_automatically(planner: Planner, tunes: bool = True) -> tuple[Candidat
     best = rank_strategies(planner, settings, list(filter(is_worth_trying, layouts(planner))))[0][0]
     need = f"{words.size(best.needed_bytes + best.allowance_bytes)} of {words.size(best.capacity_bytes)} per device"
     changes = [f"micro-batches of {best.token_budget:,} tokens"] if best.is_budget_lowered else []
-    if (checkpointing := describe_checkpointing(best.settings)) != describe_checkpointing(settings):
-        changes.append(checkpointing)
+    if checkpointing_flags(best.settings) != checkpointing_flags(settings):
+        changes.append(describe_checkpointing(best.settings))
     changes += [
         text for flag, text in LONG_ROW_FLAGS.items() if getattr(best.settings, flag) != getattr(settings, flag)
     ]

@@ -18,7 +18,7 @@ from ds_toolkit.planner.fp16_gain import could_use_fp16, fp16_planner, gain_betw
 from ds_toolkit.planner.limits import max_row_length
 from ds_toolkit.planner.placement import anatomy_of, choose_placement
 from ds_toolkit.planner.predict import Candidate, Planner, UntraceableError
-from ds_toolkit.planner.tune import describe_checkpointing, tune, without_tuning
+from ds_toolkit.planner.tune import checkpointing_flags, describe_checkpointing, tune, without_tuning
 from ds_toolkit.report.fp16_advice import Fp16Gain, fp16_advice
 from ds_toolkit.train.job import Job, is_budget_open
 from ds_toolkit.utils import words
@@ -134,9 +134,9 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
         return job, template, None
     chosen = _with_task_values(forecast.candidate, job.settings.task_values | forecast.candidate.settings.task_values)
     forecast = replace(forecast, candidate=chosen)
-    checkpointing = describe_checkpointing(chosen.settings)
-    if not forecast.reason and checkpointing != describe_checkpointing(job.settings):
-        notify(f"To save memory, the run uses {checkpointing}. That does not change the result.")
+    if not forecast.reason and checkpointing_flags(chosen.settings) != checkpointing_flags(job.settings):
+        level = describe_checkpointing(chosen.settings)
+        notify(f"To save memory, the run uses {level}. That does not change the result.")
     job = placed(replace(job, settings=chosen.settings, strategy=chosen.strategy))
     if forecast.reason:
         notify(forecast.reason + "".join(f" Assumed: {clause}." for clause in forecast.assumptions))

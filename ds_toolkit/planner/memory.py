@@ -32,7 +32,7 @@ def simulate_step(
         memory.host_bytes += in_flight * setup.recomputed_share * (sum(inputs) + pinned_excess(setup, inputs))
     # The prefix cache holds keys and values, and their gradients in fp32. Unless a block is recomputed, it also saves a
     # copy of the keys and values for each micro-batch. The prefixes' own pass needs only the gradients.
-    cached = shapes[-1].tokens * setup.cached_elements if shapes[-1].is_prefixes else 0
+    cached = shapes[-1].tokens * setup.cached_elements if shapes[-1].is_prefix_pass else 0
     width = 2 if setup.autocasts else memory.width
     copies = 1 + (0 if timeline.trace.is_selective else 1 - setup.recomputed_share)
     tally.add("activations", cached * (copies * width + GRADIENT_WIDTH))
@@ -44,7 +44,7 @@ def simulate_step(
         if rest
         else []
     )
-    shapes = shapes[: in_flight + 1] + sorted(dict.fromkeys(notable), key=lambda shape: shape.is_prefixes)
+    shapes = shapes[: in_flight + 1] + sorted(dict.fromkeys(notable), key=lambda shape: shape.is_prefix_pass)
     uses_pipeline_engine = setup.strategy.has_stages and not setup.strategy.is_in_process
     if uses_pipeline_engine:
         # DeepSpeed's pipeline engine keeps a receive buffer for each neighbouring stage.
@@ -86,7 +86,7 @@ def simulate_step(
     for is_forward, number in _pass_order(len(shapes), in_flight):
         memory.is_last_micro_batch = number == len(shapes) - 1
         if is_forward:
-            if shapes[number].is_prefixes:
+            if shapes[number].is_prefix_pass:
                 tally.add("activations", -cached * ((copies - 1) * width + GRADIENT_WIDTH))
             memory.begin_forward()
             # The pipeline engine copies the tensors that it receives, and copies them again for the forward pass. It

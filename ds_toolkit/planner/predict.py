@@ -77,7 +77,7 @@ class Candidate:
     is_budget_lowered: bool = False
 
     @property
-    def has_room(self) -> bool:
+    def fits_at_full_speed(self) -> bool:
         """Whether the job fits in memory without giving up speed for it."""
         return self.fits and not self.is_budget_lowered
 

@@ -60,7 +60,7 @@ def step_cost(
     if extra := setup.extra_passes + (setup.teacher.relative_work if setup.teacher else 0):
         # These forward passes are not pipelined, so the times of all stages add up.
         compute += extra * sum(sum(_pass_seconds(timeline, share, shapes, device, precision)) for share in forward)
-    if shapes[-1].is_prefixes:
+    if shapes[-1].is_prefix_pass:
         # An extra forward pass fills the prefix cache.
         compute += sum(sum(_pass_seconds(timeline, share, shapes[-1:], device, precision)) for share in forward)
     if strategy.shards_parameters:

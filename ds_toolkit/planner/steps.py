@@ -108,10 +108,10 @@ class SampledSteps:
 
     def _shapes(self, step: NDArray[np.int64], layout: Layout, needs_image: bool) -> list[list[Shape]]:
         def shape_for(planned: MicroBatch) -> Shape:
-            if planned.is_prefixes:
+            if planned.is_prefix_pass:
                 prefixes = self.shape([(length, 0) for length in planned.cached], 0, layout.packed, planned.shared)
                 # The prefixes' tokens were counted as saved in the other micro-batches, and are computed here.
-                return prefixes._replace(shared=-planned.computed_tokens, is_prefixes=True)
+                return prefixes._replace(shared=-planned.computed_tokens, is_prefix_pass=True)
             sizes = [(source, target) for source, target in self._sequences.sizes[planned.sequences].tolist()]
             values = self._sequences.images.computed_values(planned.sequences, planned.shared)
             if needs_image and not values and (images := self.job.task.encoder.images):

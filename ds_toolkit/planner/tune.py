@@ -27,7 +27,7 @@ def tune(planner: Planner, strategy: Strategy, settings: Settings, template: Con
     """
     with_split(strategy, settings)
     tried = [fit_budget(planner, strategy, settings, template)]
-    if not tried[0].has_room:
+    if not tried[0].fits_at_full_speed:
         tried += _with_checkpointing(planner, tried[0], settings, template)
     return _with_spare_memory(planner, ranked(tried)[0], template)
 
@@ -36,7 +36,9 @@ def _levels(settings: Settings) -> list[dict[str, Any]]:
     """Return the flag values of each level of checkpointing that the planner may choose, cheapest first."""
     if settings.recomputes or settings.given & CHECKPOINTING_FLAGS:
         return []
-    may_select = "selective_checkpointing" not in settings.given and not settings.use_liger_kernel
+    # Selective checkpointing cannot keep the results of Liger's kernels, or of flex attention outside a compiled block.
+    has_flex_attention = "flex" in (settings.attn_implementation or "") and not settings.torch_compile
+    may_select = not ("selective_checkpointing" in settings.given or settings.use_liger_kernel or has_flex_attention)
     selective: dict[str, Any] = {"selective_checkpointing": True} if may_select else {}
     whole: dict[str, Any] = {"activation_checkpointing": True}
     in_part = [selective | whole | {"activation_checkpointing_kwargs": {"every_n_layers": n}} for n in _INTERVALS]
@@ -67,7 +69,7 @@ def _with_checkpointing(
             return
     for candidate in predictions(levels):
         yield candidate
-        if candidate.has_room:
+        if candidate.fits_at_full_speed:
             return
 
 

@@ -144,6 +144,10 @@ class Task(Generic[B]):
             scores |= {name: float(metric(*columns)) for name, metric in self.custom_metrics.items() if known}
         return scores
 
+    def packing_disabled_reason(self, model: Any) -> str | None:
+        """Return why the collator cannot pack rows for this kind of model, although the task `can_pack`, or None."""
+        return None
+
     def token_cache_key(self) -> object:
         return self.name, self.checksum, self.encoder.identity()
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers import PrinterCallback, ProgressCallback, TrainingArguments
 
 from ds_toolkit.compat.deepspeed.mixed_precision import allow_fp16_on_cpu
+from ds_toolkit.compat.deepspeed.zero3 import outside_training
 from ds_toolkit.compat.transformers.recomputation import offload_checkpoints, stop_backward_at_frozen_layers
 from ds_toolkit.compat.transformers.trainer import OpenTrainer
 from ds_toolkit.data.images import require_unchanged
@@ -138,10 +139,13 @@ class StepTrainer(OpenTrainer):
             offload_checkpoints(self.network)
         if not self.reuses_engine:
             release_free_memory()
-            self.show_phase("checking the model")
-            self.runner.verify()
-        # Check the validation rows now too. At the first evaluation, the next step's batches would already be built.
-        self.source.verify_lengths(job.train, job.validation)
+        # ZeRO-3 gathers a small model once for all checks.
+        with outside_training(self.rank_model.engine):
+            if not self.reuses_engine:
+                self.show_phase("checking the model")
+                self.runner.verify()
+            # Check the validation rows now too. At the first evaluation, the next step's batches are already built.
+            self.source.verify_lengths(job.train, job.validation)
         # The next two calls need the starting weights, so they come before the checkpoint is loaded.
         self.source.begin()
         try:

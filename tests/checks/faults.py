@@ -31,6 +31,15 @@ def see_the_previous_token_of_the_row(model):
     _change_last_blocks_input(model, change)
 
 
+def see_the_previous_embedding(model):
+    """As MobileBERT does. In a pack, a row's first token then sees the last of the row before."""
+    model.base_model.embeddings.register_forward_hook(lambda _, __, states: states + SMALL * pad(states, (0, 0, 1, -1)))
+
+
+def classify_by_the_first_two_tokens(model):
+    model.base_model.pooler.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :2].mean(dim=1, keepdim=True))
+
+
 def see_the_first_row(model, size=SMALL):
     """Each other row of a padded batch gets a little of it."""
 

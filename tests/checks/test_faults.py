@@ -72,6 +72,14 @@ def test_a_fault_turns_its_fast_path_off(kind, plant, path, phrase, load):
     assert phrase in check(*load(kind, plant), OtherOrder("rounded"))[path]
 
 
+@pytest.mark.parametrize(
+    ("plant", "phrase"),
+    [(faults.see_the_previous_embedding, "see each other"), (faults.classify_by_the_first_two_tokens, "first token")],
+)
+def test_a_fault_turns_an_encoders_packing_off(plant, phrase, load):
+    assert phrase in check(*load("bert", plant, task="classification"), OtherOrder("rounded"))["packed_rows"]
+
+
 @pytest.mark.parametrize("kind", [exhaustive("llama"), "mixtral"])
 def test_a_row_that_sees_another_by_less_than_the_noise_is_refused(kind, model_folder):
     """fp32 compares the rows' loss here, which a fault as small as this hardly moves."""

@@ -32,7 +32,8 @@ def test_a_sound_model_keeps_its_fast_paths(kind, values, precision, order, mode
     products = OtherOrder(order)
     off = check(task, model, products, lengths=(40, 100))
     assert products.changed or order == "split" or values.get("load_in_4bit")
-    assert set(off) == ({"shared_prefixes"} if kind == "t5" else set()) and model.paths.isolation_length is None
+    packs_an_encoder = kind == "t5" or values.get("task") == "classification"
+    assert set(off) == ({"shared_prefixes"} if packs_an_encoder else set()) and model.paths.isolation_length is None
 
 
 @pytest.mark.exhaustive

@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from accelerate.utils import DeepSpeedEngineWrapper
 from deepspeed.accelerator import get_accelerator
 from deepspeed.comm import custom_collective
-from deepspeed.comm.torch import build_shm_op
+from deepspeed.comm.torch import TorchBackend
 from deepspeed.runtime.pipe.engine import PipelineEngine
 from deepspeed.utils import z3_leaf_parameter
 from torch.utils.file_baton import FileBaton
@@ -78,7 +78,7 @@ def test_several_gpus_in_one_process_would_mean_data_parallel(tmp_path):
 
 
 def test_the_private_switches_are_still_the_only_ones():
-    assert "__compatible_ops__" in inspect.getsource(build_shm_op)
+    assert "= build_shm_op()" in inspect.getsource(TorchBackend.__init__)
     assert "if sync_gradients:" in inspect.getsource(DeepSpeedEngineWrapper.backward)
     assert "inference=True" in inspect.getsource(transformers.Trainer.evaluation_loop)
     assert "PrefixStore" not in inspect.getsource(sys.modules["torch.distributed.rendezvous"])

@@ -12,7 +12,7 @@ from ds_toolkit.batching.schedule import Layout
 from ds_toolkit.batching.steps import StepBuilder
 from ds_toolkit.checks.packing import prefix_cache_fault
 from ds_toolkit.ops.attention import varlen
-from ds_toolkit.ops.attention.prefix_cache import emptied_afterwards, swap_in_gradients
+from ds_toolkit.ops.attention.prefix_cache import swap_in_gradients, temporary_prefix_cache
 from ds_toolkit.tasks.parts.cross_entropy import run_prefixes
 from tests.support import reference, tiny
 from tests.support.tasks import collated, gradients, loss_of, splits_of, verified
@@ -36,7 +36,7 @@ def assert_exact(passes, model, rows, steps):
     model.zero_grad()
     total, lengths = 0, []
     for step in steps:
-        with emptied_afterwards(model):
+        with temporary_prefix_cache(model):
             if "prefixes" in step:
                 with torch.no_grad():
                     run_prefixes(passes.model, model, step["prefixes"], "fill")

@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy, linear
 from ds_toolkit.compat.torch.tensor_memory import TensorLedger
 from ds_toolkit.ops import lookups
 from ds_toolkit.ops.attention import packing
-from ds_toolkit.ops.attention.paired_packing import PairedRows, _Band, attend_by_band
+from ds_toolkit.ops.attention.paired_packing import Band, PairedRows, attend_by_band
 from ds_toolkit.ops.loss import head_loss, head_products
 from ds_toolkit.ops.loss.divergence import Divergence, TeacherHead
 from ds_toolkit.ops.loss.head_loss import Supervision, log_probabilities, summed_loss
@@ -178,7 +178,7 @@ def test_a_prefix_that_200_rows_share_with_and_without_the_kernel(dtype, monkeyp
 
 @in_half_precision
 def test_t5s_bias_over_64_bands(dtype):
-    bands, module = [_Band(3)] * 64, nn.Module()
+    bands, module = [Band(3)] * 64, nn.Module()
     # Equal rows make equal terms, which a sum in half precision loses soonest.
     states = [torch.randn(1, 2, 3, 8).to(dtype).repeat(1, 1, 64, 1) for _ in "qkv"]
     bias, incoming = torch.randn(1, 2, 3, 3).to(dtype).requires_grad_(), torch.randn(1, 3, 2, 8).to(dtype)

@@ -80,6 +80,10 @@ def test_classifier_equals_one_process(case, model_folder, tmp_path):
         model, rows, loss=lambda step: sum(output_of(model, tokenizer, r).loss for r in step) / len(step)
     )
     reference.assert_same_log(output, log)
+    steps = [line for line in read_lines(output / "metrics.jsonl") if "computed_tokens" in line]
+    is_packed = kind in ("bert", "roberta") and "compile" not in options
+    assert read_json(output / "run.json")["fast_paths"]["packed_rows"] == is_packed
+    assert not is_packed or all(line["computed_tokens"] == line["tokens"] for line in steps)
     if lora:
         base = Classifier.from_pretrained(folder, config=AutoConfig.from_pretrained(output))
         saved = peft.PeftModel.from_pretrained(base, output)

@@ -15,6 +15,8 @@ from ds_toolkit.errors import is_shared
 # A fake module id, which no real module has. DeepSpeed never releases a parameter while `ds_active_sub_modules` has an
 # entry, so adding this id keeps the parameter gathered.
 _HOLDER = -1
+# The engines that are inside `with outside_training(...)`.
+_outside_training: set[nn.Module] = set()
 
 
 def is_sharded(parameter: Tensor) -> bool:
@@ -175,10 +177,10 @@ def outside_training(engine: nn.Module) -> Iterator[None]:
     pass without a backward leaves the record incomplete, so the record is discarded before and after the `with` block.
 
     A model no larger than `stage3_max_live_parameters` also stays gathered until the block ends. Otherwise DeepSpeed
-    would gather each parameter again for every generated token.
+    would gather each parameter again for every generated token. If such blocks are nested, only the outermost counts.
     """
     parameters: list[Any] = [parameter for parameter in engine.parameters() if is_sharded(parameter)]
-    if not parameters:
+    if not parameters or engine in _outside_training:
         yield
         return
     offload = _sharding(engine)
@@ -195,6 +197,7 @@ def outside_training(engine: nn.Module) -> Iterator[None]:
         forget_order()
         offload.partition_all_parameters()
 
+    _outside_training.add(engine)
     try:
         yield
     except Exception as error:
@@ -203,4 +206,6 @@ def outside_training(engine: nn.Module) -> Iterator[None]:
         if is_shared(error):
             release()
         raise
+    finally:
+        _outside_training.remove(engine)
     release()

@@ -9,7 +9,7 @@ Where that operator is not supported, the function calls transformers' SDPA on o
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -32,6 +32,7 @@ from ds_toolkit.compat.transformers.attention import (
     without_search_for_rows,
 )
 from ds_toolkit.ops import lookups
+from ds_toolkit.ops.attention.encoder_packing import EncoderPack, encoder_rows, keeping_first_tokens
 from ds_toolkit.ops.attention.paired_packing import (
     PairedMasks,
     PairedPack,
@@ -168,7 +169,10 @@ def lay_out(
 
 @contextmanager
 def rows_of(
-    model: Any, pack: Pack | PairedPack | None, fallback_reasons: set[str], shard: SequenceShard | None = None
+    model: Any,
+    pack: Pack | PairedPack | EncoderPack | None,
+    fallback_reasons: set[str],
+    shard: SequenceShard | None = None,
 ) -> Iterator[None]:
     """Tell the model's attention where the rows of `pack` start and end, for forward passes inside the `with` block.
 
@@ -180,15 +184,21 @@ def rows_of(
             fallback_reasons.add(str(sharing_disabled_reason(model)))
         yield
         return
+    masks: Callable[[dict[str, Any]], Any]
+    hooks: AbstractContextManager[None]
     if isinstance(pack, PairedPack):
         fallback_reasons.add("an encoder-decoder attends band by band")
-    masks = PairedMasks(pack) if isinstance(pack, PairedPack) else partial(_row_bounds, pack, fallback_reasons, shard)
+        masks, hooks = PairedMasks(pack), restarting_positions(model, pack)
+    elif isinstance(pack, EncoderPack):
+        fallback_reasons.add("an encoder attends band by band")
+        masks, hooks = partial(encoder_rows, pack), keeping_first_tokens(model, pack)
+    else:
+        masks, hooks = partial(_row_bounds, pack, fallback_reasons, shard), nullcontext()
     # A vision tower's input is not packed, so the tower gets ordinary masks.
     tower = type(getattr(model.config, "vision_config", None))
     token = _masks.set(lambda request: sdpa_mask(**request) if type(request["config"]) is tower else masks(request))
-    positions = restarting_positions(model, pack) if isinstance(pack, PairedPack) else nullcontext()
     try:
-        with without_search_for_rows(), positions:
+        with without_search_for_rows(), hooks:
             yield
     finally:
         _masks.reset(token)

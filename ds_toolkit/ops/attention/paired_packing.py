@@ -41,7 +41,7 @@ def _to_device(values: Any, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-class _Band(NamedTuple):
+class Band(NamedTuple):
     """Consecutive packed rows that go through one attention call. Several rows are padded to the same length."""
 
     tokens: int
@@ -52,7 +52,7 @@ class _Band(NamedTuple):
     real: Tensor | None = None
 
     @classmethod
-    def of(cls, lengths: list[int], device: torch.device) -> "_Band":
+    def of(cls, lengths: list[int], device: torch.device) -> "Band":
         if len(lengths) == 1:
             return cls(lengths[0])
         is_real = np.arange(max(lengths)) < np.array(lengths)[:, None]
@@ -75,8 +75,8 @@ class PairedRows:
     consecutive rows that go through one attention call.
     """
 
-    queries: list[_Band]
-    keys: list[_Band]
+    queries: list[Band]
+    keys: list[Band]
     is_causal: bool
     longest_query: int
 
@@ -89,16 +89,16 @@ class PairedMasks:
 
     def __init__(self, pack: PairedPack) -> None:
         self.pack, self.is_decoding = pack, False
-        self.bands: list[list[_Band]] = []
+        self.bands: list[list[Band]] = []
 
-    def _cut(self, device: torch.device) -> list[list[_Band]]:
+    def _cut(self, device: torch.device) -> list[list[Band]]:
         groups, fill = [[0]], BAND_FILL["cpu" if device.type == "cpu" else "cuda"]
         for row in range(1, len(self.pack.sources)):
             lengths = [self.pack.sources[member] for member in (*groups[-1], row)]
             if min(lengths) <= fill * max(lengths):
                 groups.append([])
             groups[-1].append(row)
-        return [[_Band.of([lengths[row] for row in group], device) for group in groups] for lengths in self.pack]
+        return [[Band.of([lengths[row] for row in group], device) for group in groups] for lengths in self.pack]
 
     def __call__(self, request: dict[str, Any]) -> PairedRows:
         is_causal = request["mask_function"] is causal_mask_function

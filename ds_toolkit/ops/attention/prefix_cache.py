@@ -71,7 +71,7 @@ def swap_in_gradients(model: nn.Module) -> None:
 
 
 @contextmanager
-def emptied_afterwards(model: nn.Module) -> Iterator[None]:
+def temporary_prefix_cache(model: nn.Module) -> Iterator[None]:
     """Free the model's prefix cache when the `with` block ends."""
     try:
         yield

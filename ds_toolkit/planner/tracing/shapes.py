@@ -46,7 +46,7 @@ class Shape(NamedTuple):
     # The elements in the micro-batch's image tensors.
     values: int = 0
     # Whether this is the last micro-batch of a step that uses the prefix cache, which consists of the cached prefixes.
-    is_prefixes: bool = False
+    is_prefix_pass: bool = False
 
     @property
     def tokens(self) -> int:

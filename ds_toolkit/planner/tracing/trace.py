@@ -250,6 +250,8 @@ def _would_pack(job: Job, model: Any) -> bool:
     task, images = job.task, job.task.encoder.images
     if not task.can_pack or (images and images.type_names) or (job.settings.torch_compile and not task.is_causal):
         return False
+    if task.packing_disabled_reason(model):
+        return False
     # A convolution would run from one packed row into the next.
     has_convolution = task.is_causal and any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules())
     return not has_convolution and enable_packing(model) is None

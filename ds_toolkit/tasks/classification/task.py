@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Self, TypedDict
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 
-from ds_toolkit.batching.batches import BatchFormat
+from ds_toolkit.batching.batches import BatchFormat, ModelBatch
 from ds_toolkit.batching.collate import padded, padded_inputs
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, LabelSpace
@@ -20,6 +20,7 @@ from ds_toolkit.models.heads import Head
 from ds_toolkit.models.inspect.meta_model import without_cache
 from ds_toolkit.models.load.build import base_model
 from ds_toolkit.models.source import ModelSource
+from ds_toolkit.ops.attention.encoder_packing import encoder_packing_disabled_reason, pack_rows, position_ids
 from ds_toolkit.tasks.classification import stored_head
 from ds_toolkit.tasks.classification.encoder import ClassificationEncoder, ClassificationFlags
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
@@ -28,11 +29,9 @@ from ds_toolkit.tasks.parts.predictor import Predictor
 from ds_toolkit.tasks.task import Task
 
 
-class ClassificationBatch(TypedDict):
-    """A padded batch of texts with their targets."""
+class ClassificationBatch(ModelBatch):
+    """A padded or packed batch of texts, with their targets."""
 
-    # Each (rows, length).
-    inputs: dict[str, Tensor]
     # (rows,) for a class or a number, and (rows, classes) for a set of classes.
     targets: Tensor
     # (rows,): 1 for a row that has a target, and otherwise 0.
@@ -41,17 +40,24 @@ class ClassificationBatch(TypedDict):
 
 @dataclass(frozen=True)
 class ClassificationCollator:
-    """Builds a classifier's micro-batch, by padding the rows' tokens and stacking the rows' targets."""
+    """Builds a classifier's micro-batch, by padding or packing the rows' tokens, and stacking the rows' targets."""
 
     encoder: ClassificationEncoder
 
     def __call__(self, rows: list[Row], form: BatchFormat) -> ClassificationBatch:
         rows = rows or [self.encoder.probe_row(2)]
-        inputs = padded_inputs([row["input_ids"] for row in rows], self.encoder.pad_id)
+        columns = {"input_ids": [row["input_ids"] for row in rows]}
         if any(row["segments"] for row in rows):
-            inputs["token_type_ids"] = padded([row["segments"] or [0] * row["source_size"] for row in rows], 0)
+            columns["token_type_ids"] = [row["segments"] or [0] * row["source_size"] for row in rows]
+        if form.packs:
+            inputs, pack = pack_rows(columns)
+            batch = ModelBatch(inputs=inputs, pack=pack)
+        else:
+            inputs = padded_inputs(columns.pop("input_ids"), self.encoder.pad_id)
+            batch = ModelBatch(inputs=inputs | {name: padded(column, 0) for name, column in columns.items()})
         targets = _targets(self.encoder.space, [row["labels"] for row in rows], [row.get("score") for row in rows])
-        return {"inputs": inputs, "targets": targets, "weights": torch.tensor([float(row["items"]) for row in rows])}
+        weights = torch.tensor([float(row["items"]) for row in rows])
+        return ClassificationBatch(**batch, targets=targets, weights=weights)
 
 
 def _targets(space: LabelSpace, labels: list[list[int]], scores: list[float | None]) -> Tensor:
@@ -84,7 +90,11 @@ class ClassificationLoss(Objective[ClassificationBatch]):
     smoothing: float
 
     def outputs(self, model: LoadedModel, engine: nn.Module, batch: ClassificationBatch) -> Any:
-        output = engine(**model.on_device(batch["inputs"]), **without_cache(base_model(model.module)))
+        inputs = model.on_device(batch["inputs"])
+        if "pack" in batch:
+            inputs["position_ids"] = position_ids(model.module, inputs["input_ids"], batch["pack"])
+        with model.attending(batch):
+            output = engine(**inputs, **without_cache(base_model(model.module)))
         return output.logits.to(model.device, torch.float32)
 
     def loss(self, model: LoadedModel, engine: nn.Module, batch: ClassificationBatch, *, training: bool) -> Loss:
@@ -147,6 +157,10 @@ class Classification(Task[ClassificationBatch]):
     flags_class = ClassificationFlags
     head = Head.CLASSIFIER
     has_loss_pass = False
+    can_pack = True
+
+    def packing_disabled_reason(self, model: Any) -> str | None:
+        return encoder_packing_disabled_reason(base_model(model))
 
     @classmethod
     def build(cls, source: ModelSource, settings: Settings, training: Source | None) -> Self:

@@ -14,7 +14,7 @@ from ds_toolkit.batching.batches import TokenBatch
 from ds_toolkit.checks.startup import describe_fast_paths
 from ds_toolkit.compat.deepspeed.zero3 import outside_training
 from ds_toolkit.models.inspect.blocks import blocks_of
-from ds_toolkit.ops.attention.prefix_cache import emptied_afterwards
+from ds_toolkit.ops.attention.prefix_cache import temporary_prefix_cache
 from ds_toolkit.parallel.experts import ExpertShards
 from ds_toolkit.parallel.relay import relay
 from ds_toolkit.parallel.stage import Stage
@@ -92,12 +92,12 @@ class RankModel:
             yield
 
     @contextmanager
-    def with_cached(self, prefixes: TokenBatch | None) -> Iterator[None]:
+    def with_prefixes_cached(self, prefixes: TokenBatch | None) -> Iterator[None]:
         """Fill the prefix cache with these prefixes, if there are any, for the `with` block. All ranks call this."""
         if prefixes is None:
             yield
             return
-        with emptied_afterwards(self.network):
+        with temporary_prefix_cache(self.network):
             with self.inferring():
                 run_prefixes(self.job.loaded, self.network, prefixes, "fill")
             yield

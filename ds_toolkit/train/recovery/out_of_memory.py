@@ -20,6 +20,7 @@ from ds_toolkit.checkpoints import folders
 from ds_toolkit.checkpoints.output_folder import RECOVERIES
 from ds_toolkit.checkpoints.store import Checkpoint, is_checkpoint
 from ds_toolkit.compat.deepspeed import native_ops
+from ds_toolkit.config.flag_words import flag_words
 from ds_toolkit.config.parallelism import with_split
 from ds_toolkit.config.settings import CHECKPOINTING_FLAGS, Settings
 from ds_toolkit.config.strategy import PRESETS, Strategy
@@ -350,5 +351,4 @@ def _is_leaner(other: Strategy, strategy: Strategy) -> bool:
 
 
 def _as_flags(changes: Changes) -> str:
-    flags = (f"--{name}" if value is True else f"--{name} {str(value).lower()}" for name, value in changes.items())
-    return " ".join(flags)
+    return " ".join(word for name, value in changes.items() for word in flag_words(name, value))

@@ -210,7 +210,11 @@ class RolloutSource(StepSource):
             with outside_training(model.engine):
                 pass
             # Swap in the reference weights. The engine's own buffers are not touched.
-            with swapped_data(self._reference_weights), model.with_cached(step.get("prefixes")), model.inferring():
+            with (
+                swapped_data(self._reference_weights),
+                model.with_prefixes_cached(step.get("prefixes")),
+                model.inferring(),
+            ):
                 for batch in batches:
                     placed = send_to_device(batch, model.job.world.device, non_blocking=True)
                     logs = model.job.task.objective.outputs(model.job.loaded, model.network, placed)

@@ -195,7 +195,7 @@ class StepRunner(ABC):
         self.metrics = MetricSums(step["items"])
         model, prefixes = self.model, step.get("prefixes")
         last: list[Batch] = [{_PREFIXES: prefixes}] if prefixes else []
-        with model.with_cached(prefixes):
+        with model.with_prefixes_cached(prefixes):
             model.engine.train()
             with model.kernels.applied():
                 return self.accumulate([*self.source.micro_batches(step)[:count], *last], weight)
