@@ -56,6 +56,13 @@ HALF_CASES = (
     ("zero2", "mixtral-9m", 2, 64, "--bf16 --expert_parallel=2"),
     ("ddp", "mixtral-9m", 2, 64, "--bf16"),
 )
+_SELECTIVE = "--selective_checkpointing"
+LEVEL_CASES = (
+    ("zero3", "llama-5m", 2, 384, _SELECTIVE),
+    ("ddp", "llama-5m", 2, 384, f"{_SELECTIVE} {_QLORA}"),
+    ("zero2", "t5-5m", 2, 384, _SELECTIVE),
+    ("ddp", "llama-5m", 2, 384, "--torch_compile"),
+)
 ROWS, MEAN_LIMIT, WORST_LIMIT = 12, 0.02, 0.05
 
 
@@ -72,6 +79,7 @@ def cases() -> Iterator[tuple[str, str, int, int, str]]:
     yield from (("tp", "llama-5m", 2, length, option) for length, option in zip(LENGTHS, OPTIONS, strict=False))
     yield from OTHER_CASES
     yield from HALF_CASES
+    yield from LEVEL_CASES
 
 
 def arguments(case: tuple[str, str, int, int, str], folder: Path) -> list[str]:

@@ -3,7 +3,6 @@
 import base64
 import copy
 import re
-from collections import defaultdict
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -217,40 +216,22 @@ def table_rows(path):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 
 
-def test_the_manual_shows_the_fastest_recorded_peers():
-    tools = {"Trainer": "trainer", "TRL": "trl", "LLaMA-Factory": "llamafactory"}
-    jobs = defaultdict(list)
-    results = ROOT / "benchmarks" / "results"
-    for row in table_rows(results / "peers-fixed-micro-batch.md") + table_rows(results / "peers-bf16.md"):
-        if len(row) >= 8 and row[5].isdigit():
-            workload, strategy, tool, _, _, speed, _, peak = row[:8]
-            jobs[workload, strategy].append((int(speed), tool, float(peak)))
-    shown = set()
-    for row in table_rows(ROOT / "docs" / "comparison.md"):
-        if len(row) == 9 and row[2] in tools:
-            _, strategy, name, *figures = row
-            peer_speed, speed, speed_ratio, peer_peak, peak, peak_ratio = (float(each.strip("x")) for each in figures)
-            (job,) = (job for job, arms in jobs.items() if (speed, "toolkit", peak) in arms)
-            assert job[1] == strategy.partition(",")[0].lower().replace("-", "")
-            # Of equally fast peers, the one that needs less memory counts.
-            fastest = max((arm for arm in jobs[job] if arm[1] != "toolkit"), key=lambda arm: (arm[0], -arm[2]))
-            assert fastest == (peer_speed, tools[name], peer_peak)
-            assert speed_ratio == pytest.approx(speed / peer_speed, abs=0.06)
-            assert peak_ratio == pytest.approx(peak / peer_peak, abs=0.01)
-            shown.add(job)
-    assert shown and shown == jobs.keys() - {tuple(row[:2]) for row in table_rows(results / "peers.md")}
-
-
-def test_the_manual_shows_the_recorded_figures_of_the_default_micro_batch():
+def test_the_manual_shows_each_recorded_job_beside_its_fastest_peer():
+    tools = {"trainer": "Trainer", "trl": "TRL", "llamafactory": "LLaMA-Factory"}
     arms = [row for row in table_rows(ROOT / "benchmarks" / "results" / "peers.md") if row[5].isdigit()]
-    peers = {tuple(row[:2]): row for row in arms if row[2] == "trainer"}
-    ours = [(peers[tuple(row[:2])], row) for row in arms if row[2] == "toolkit"]
-    # Tokens per second, the process's memory and the tensors' memory.
-    recorded = [[arm[column] for column in (5, 7, 8) for arm in pair] for pair in ours]
-    shown = [row for row in table_rows(ROOT / "docs" / "comparison.md") if len(row) == 8 and row[1].isdigit()]
-    assert [row[1:3] + row[4:] for row in shown] == recorded != []
-    for row in shown:
-        assert float(row[3].strip("x")) == pytest.approx(int(row[2]) / int(row[1]), abs=0.03)
+    recorded = []
+    for ours in (row for row in arms if row[2] == "toolkit"):
+        peer = max((row for row in arms if row[:2] == ours[:2] and row[2] in tools), key=lambda row: int(row[5]))
+        # Tokens per second, the process's memory and the tensors' memory.
+        recorded.append([tools[peer[2]], *(arm[column] for column in (5, 7, 8) for arm in (peer, ours))])
+    shown = table_rows(ROOT / "docs" / "comparison.md")[1:]
+    assert sorted(row[1:] for row in shown) == sorted(recorded) != []
+
+    in_readme = [row for row in table_rows(ROOT / "README.md") if row[1] in tools.values()]
+    for (*title, speed, process, tensors), row in zip(in_readme, shown, strict=True):
+        ratios = [float(ours) / float(peer) for peer, ours in zip(row[2::2], row[3::2], strict=True)]
+        assert title == row[:2]
+        assert [float(cell.strip("x")) for cell in (speed, process, tensors)] == pytest.approx(ratios, rel=0.02)
 
 
 def test_the_manual_shows_the_recorded_results():

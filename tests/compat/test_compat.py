@@ -54,6 +54,18 @@ def test_zero3_gathers_once_a_step_where_the_model_may_be_whole(live_parameters,
 
 
 @pytest.mark.slow
+def test_zero3_gathers_a_teacher_once_a_step(job, tmp_path):
+    zero = {"stage": 3, "stage3_param_persistence_threshold": 0}
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
+    values = job()[0] | {"deepspeed": tmp_path / "ds.json", "per_device_train_batch_size": 1, "max_steps": 2}
+    values["teacher_model_name_or_path"] = values["model_name_or_path"]
+    flags = {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
+    out = on_ranks(probes.teachers_gathers_in_a_step, [flags], ranks=2).succeeded().out
+    passes, gathers, left = json.loads(out.splitlines()[-1])
+    assert passes > 1 and (gathers, left) == (1, 0)
+
+
+@pytest.mark.slow
 @pytest.mark.alone
 def test_ddp_holds_its_gradients_once(job, tmp_path):
     values = job(hidden_size=256, intermediate_size=1024)[0] | {"strategy": "ddp", "max_steps": 2}

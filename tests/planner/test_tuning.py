@@ -3,6 +3,8 @@
 import pytest
 
 from ds_toolkit.bench.rows import uneven_lengths, write_rows
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.planner import tune
 from ds_toolkit.planner.budget import SPEED_TIE
 from tests.support import grpo, reference
 from tests.support.plans import LLAMA, best
@@ -97,3 +99,17 @@ def test_a_run_takes_the_level_that_its_plan_needs(steps, words, job, plan):
     record = read_json(values["output_dir"] / "run.json")
     assert record["fast_paths"]["selective_checkpointing"] and not record["recoveries"]
     reference.assert_same_training(values["output_dir"], values["model_name_or_path"], rows)
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_offered"),
+    [
+        ({}, True),
+        ({"attn_implementation": "flex_attention"}, False),
+        ({"attn_implementation": "flex_attention", "torch_compile": True}, True),
+        ({"use_liger_kernel": True}, False),
+    ],
+)
+def test_selective_checkpointing_is_planned_only_where_the_run_can_use_it(flags, is_offered):
+    levels = tune._levels(Settings.of(flags))
+    assert levels and any("selective_checkpointing" in level for level in levels) == is_offered

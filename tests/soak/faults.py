@@ -18,6 +18,7 @@ from ds_toolkit import run
 from ds_toolkit.train.reference import ReferencePass
 from ds_toolkit.train.saving.checkpointer import Checkpointer
 from ds_toolkit.train.step.rollouts import Rollouts
+from ds_toolkit.train.step.runner import StepRunner
 from ds_toolkit.train.trainer import StepTrainer
 from tests.support.lost_work import break_pipes
 
@@ -27,6 +28,7 @@ KINDS = (*_SIGNALS, "broken pipe", "full disk", "out of memory")
 PHASES = {
     "tokenising": (run, "build_job"),
     "loading": (run, "open_trainer"),
+    "checks": (StepRunner, "verify"),
     "resuming": (Checkpointer, "restore"),
     "reference": (ReferencePass, "complete"),
     "sampling": (Rollouts, "sample"),

@@ -111,7 +111,7 @@ class Run:
         usual = median(self.durations[phase, strategy] or self.durations[phase, "single"] or [0.05])
         occurrence = self.chance.randint(1, min(3, self.occurrences(phase)))
         fault = faults.Fault(kind, phase, rank, occurrence, self.chance.uniform(0, usual), self.disk)
-        if phase in ("tokenising", "reference"):
+        if phase in ("tokenising", "checks", "reference"):
             shutil.rmtree(self.cache, ignore_errors=True)
         result = self._attempt(fault, strategy, ranks)
         shown = result.out + result.err

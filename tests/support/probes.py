@@ -71,7 +71,9 @@ def head_size_after_a_pass(folder, is_held):
     config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
     engine = deepspeed.initialize(model=model, config=config)[0]
     with torch.no_grad(), outside_training(engine) if is_held else contextlib.nullcontext():
-        model(torch.tensor([[5, 6]]))
+        # A nested block must leave the parameters to the outer one.
+        with outside_training(engine) if is_held else contextlib.nullcontext():
+            model(torch.tensor([[5, 6]]))
         say(model.lm_head.weight.numel())
     say(model.lm_head.weight.numel())
 
@@ -89,6 +91,18 @@ def gathers_by_micro_batch(flags):
         trainer.train()
         last = [storage for step, storage in seen if step == seen[-1][0]]
         say(json.dumps([len(last), len(set(map(id, last))), block.up_proj.weight.numel()]))
+
+
+def teachers_gathers_in_a_step(flags):
+    """How many passes of the last step used one of the teacher's sharded weights, and how many copies they used."""
+    with trainer_for(flags) as trainer:
+        layer, seen = trainer.job.loaded.second.module.model.layers[0].mlp.up_proj, []
+        layer.register_forward_hook(
+            lambda *_: seen.append((trainer.state.global_step, layer.weight.untyped_storage())), prepend=True
+        )
+        trainer.train()
+        last = [storage for step, storage in seen if step == seen[-1][0]]
+        say(json.dumps([len(last), len(set(map(id, last))), layer.weight.numel()]))
 
 
 def block_gathers(flags):
