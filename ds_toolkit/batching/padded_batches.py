@@ -6,7 +6,7 @@ from collections.abc import Sequence
 _FREE_PADDING = 1024
 
 
-def fits_at_full_speed(count: int, longest: int, length: int, token_budget: int | None) -> bool:
+def has_room(count: int, longest: int, length: int, token_budget: int | None) -> bool:
     """Return whether a padded batch should take one more row, which has `length` tokens.
 
     The batch has `count` rows so far, each padded to `longest` tokens. It takes the row if it then stays within
@@ -26,7 +26,7 @@ def padded_batches(lengths: Sequence[int], most_rows: int, token_budget: int | N
     batches, start = [], 0
     for index, length in enumerate(lengths):
         count = (index - start) // ranks
-        if count and not (count < most_rows and fits_at_full_speed(count, lengths[start], length, token_budget)):
+        if count and not (count < most_rows and has_room(count, lengths[start], length, token_budget)):
             batches.append(slice(start, index))
             start = index
     return [*batches, slice(start, len(lengths))] if lengths else []

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from ds_toolkit.batching.padded_batches import fits_at_full_speed
+from ds_toolkit.batching.padded_batches import has_room
 from ds_toolkit.compat.transformers.generation import fill_generation_defaults
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.generation.request import SAMPLING, Request
@@ -99,7 +99,7 @@ def batches(
         if len(batch) == size or longest > max(padded_up_to, length):
             return False
         is_same_search = not config.do_sample and sample.row == batch[-1].row
-        return is_same_search or fits_at_full_speed(len(batch), longest, length, token_budget)
+        return is_same_search or has_room(len(batch), longest, length, token_budget)
 
     grouped: list[list[Sample]] = []
     for sample in sorted(samples, key=lambda sample: (-lengths[sample.row], sample)):
