@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from gpu_check.processes import WaitingProcesses
 from gpu_check.shapes import ROOT, SHAPES, Shape
 
-from ds_toolkit.distributed.spawn import Launcher, Outcome
+from ds_toolkit.distributed.spawn import Outcome
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.files import write_json
 
@@ -25,7 +26,7 @@ SECONDS = {"tests": 420, "speed-1b": 450, "speed-8b": 480, "plan": 90}
 _REHEARSAL_FACTOR = 5
 # So that an arm that hangs leaves time for the others.
 _ARM_SHARE = 0.4
-_TEST_WORKERS = 6
+_TEST_WORKERS = 12
 # Arms of ours differ in rounding only, in bf16.
 _LOSS_TOLERANCE = 2e-2
 _VERDICT = re.compile(r"\] (PASSED|FAILED|ERROR|SKIPPED) (tests/.*\S)")
@@ -48,7 +49,14 @@ class Part:
             with tempfile.TemporaryDirectory() as work, patch.dict(os.environ, CUDA_VISIBLE_DEVICES=first):
                 # An arm's own temporary folder goes with it, and the profile would compile again.
                 os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{work}/inductor"
-                self._plan(Path(work)) if self.name == "plan" else self._time(self.name[len("speed-") :], Path(work))
+                name = self.name.removeprefix("speed-")
+                # A speed part also sets up its model, and profiles its fastest arm.
+                count = len(SHAPES) if self.name == "plan" else len(SHAPES[name].arms(name)) + 2
+                with WaitingProcesses(count, Path(work)) as processes:
+                    if self.name == "plan":
+                        self._plan(Path(work), processes)
+                    else:
+                        self._time(name, Path(work), processes)
         self.note(is_finished=True)
 
     def note(self, fault: str | None = None, **facts: Any) -> None:
@@ -67,26 +75,22 @@ class Part:
     def _shape(self, name: str) -> Shape:
         return SHAPES[name].scaled_down() if self.is_rehearsal else SHAPES[name]
 
-    def _call(self, label: str, function: str, arguments: list[Any], work: Path) -> Outcome:
-        """In a fresh process, so that what it does to the GPU ends with it."""
-        log, limit = (
-            work / "log",
-            min(self._left(), _ARM_SHARE * self.seconds if "speed" in self.name else self.seconds),
-        )
-        outcome = Launcher(on_gpus=True, max_devices=1).run(function, arguments, 1, limit, log)
+    def _call(self, label: str, function: str, arguments: list[Any], processes: WaitingProcesses) -> Outcome:
+        limit = min(self._left(), _ARM_SHARE * self.seconds if "speed" in self.name else self.seconds)
+        outcome, output = processes.run(function, arguments, limit)
         if outcome["status"] == "timed out":
             outcome["reason"] = f"It had {limit:.0f} s."
-        self._log(f"{self.name}, {label}: {outcome['status']}\n{log.read_text() if log.exists() else ''}")
+        self._log(f"{self.name}, {label}: {outcome['status']}\n{output}")
         if outcome["status"] != "ok":
             self.note(fault=f"{label}: {outcome['status']}. {outcome['reason']}")
         return outcome
 
     def _test(self) -> None:
         files = [path.relative_to(ROOT) for path in ROOT.glob("tests/*/*.py") if "mark.gpu" in path.read_text()]
-        workers = max(1, min(_TEST_WORKERS, hardware.usable_cores() // 2))
+        workers = max(1, min(_TEST_WORKERS, hardware.usable_cores() * 3 // 4))
         # `timeout` interrupts pytest, which then still prints what has failed.
         command = ["timeout", "--signal=INT", "--kill-after=10", f"{self._left() - 10:.0f}", sys.executable, "-u"]
-        command += ["-m", "pytest", "-m", "gpu", "-v", "--tb=short", f"-n{workers}", *sorted(files)]
+        command += ["-m", "pytest", "-m", "gpu", "-v", "--tb=short", f"-n{workers}", "--dist=worksteal", *sorted(files)]
         command += ["--rehearse"] * self.is_rehearsal
         pipe = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         tests: dict[str, str] = {}
@@ -104,9 +108,9 @@ class Part:
         if process.returncode and not (process.returncode == 1 and self.record["faults"]):
             self.note(fault=f"the tests did not all run (status {process.returncode})")
 
-    def _time(self, name: str, work: Path) -> None:
+    def _time(self, name: str, work: Path, processes: WaitingProcesses) -> None:
         shape = self._shape(name)
-        made = self._call("set-up", "gpu_check.work:set_up", [shape, work / "model"], work)
+        made = self._call("set-up", "gpu_check.work:set_up", [shape, work / "model"], processes)
         if made["status"] != "ok":
             return
         arms: dict[str, Outcome] = {}
@@ -115,7 +119,7 @@ class Part:
         def measure(arm: str, rows: int) -> Outcome:
             # Triton's interpreter has no bf16.
             workload = replace(shape.workload(work / "model"), is_bf16=not (self.is_rehearsal and "/liger" in arm))
-            return self._call(arm, "peers.training:measure", [arm, workload, shape.rows()[:rows]], work)
+            return self._call(arm, "peers.training:measure", [arm, workload, shape.rows()[:rows]], processes)
 
         # Nor can the interpreter be compiled.
         for arm in (arm for arm in shape.arms(name) if not (self.is_rehearsal and "/liger/compile" in arm)):
@@ -132,10 +136,12 @@ class Part:
         if best := max(ours, key=lambda arm: ours[arm]["tokens_per_second"], default=None):
             self.note(profile={"arm": best} | measure(f"{best}/profile", 2 * shape.global_batch))
 
-    def _plan(self, work: Path) -> None:
+    def _plan(self, work: Path, processes: WaitingProcesses) -> None:
         plans: dict[str, Outcome] = {}
         for name in SHAPES:
-            plans[name] = self._call(name, "gpu_check.work:predict", [self._shape(name), work / name], work)
+            shape = self._shape(name)
+            arms = [arm for arm in shape.arms(name) if "/toolkit/" in arm]
+            plans[name] = self._call(name, "gpu_check.work:predict", [shape, work / name, arms], processes)
             self.note(plans=plans)
 
 

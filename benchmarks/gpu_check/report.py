@@ -69,15 +69,15 @@ def _speeds(part: dict[str, Any]) -> Iterator[str]:
 def _plans(part: dict[str, Any], parts: dict[str, dict[str, Any]]) -> Iterator[str]:
     yield "| Arm | Predicted peak | Measured | Error | Predicted tokens/s | Measured |"
     yield "|---|--:|--:|--:|--:|--:|"
-    plans = {name: outcome["value"] for name, outcome in part.get("plans", {}).items() if "value" in outcome}
-    for name, plan in plans.items():
+    plans = {arm: plan for outcome in part.get("plans", {}).values() for arm, plan in outcome.get("value", {}).items()}
+    measured = {arm: value for name in SHAPES for arm, value in _measured(parts[f"speed-{name}"], "toolkit").items()}
+    for arm, plan in plans.items():
         peak, speed = plan["peak_bytes"], f"{plan['tokens_per_second']:,.0f}"
-        arms = _measured(parts[f"speed-{name}"], "toolkit")
-        for arm, value in arms.items():
+        if value := measured.get(arm):
             found = value["tensor_peak_bytes"]
             cells = [arm, _size(peak), _size(found), f"{peak / found - 1:+.1%}", speed]
             yield f"| {' | '.join(cells)} | {value['tokens_per_second']:,.0f} |"
-        if not arms:
-            yield f"| {SHAPES[name].arms(name)[0]} | {_size(peak)} | | | {speed} | |"
-    yield "\nThe planner models the eager arm only."
+        else:
+            yield f"| {arm} | {_size(peak)} | | | {speed} | |"
+    yield ""
     yield from dict.fromkeys(f"Assumed: {clause}." for plan in plans.values() for clause in plan["assumptions"])

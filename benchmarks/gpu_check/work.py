@@ -57,10 +57,13 @@ def set_up(shape: Shape, folder: Path) -> dict[str, Any]:
     }
 
 
-def predict(shape: Shape, folder: Path) -> dict[str, Any]:
-    """What `ds-toolkit plan` says of our eager arm, from the config alone."""
+def predict(shape: Shape, folder: Path, arms: list[str]) -> dict[str, dict[str, Any]]:
+    """What `ds-toolkit plan` says of each of these arms of ours, from the config alone."""
     _describe_model(shape, folder)
-    flags = toolkit_flags(shape.arms("")[0], shape.workload(folder), shape.rows())
+    return {arm: _predict(toolkit_flags(arm, shape.workload(folder), shape.rows())) for arm in arms}
+
+
+def _predict(flags: dict[str, Any]) -> dict[str, Any]:
     flags["config_name"] = flags.pop("model_name_or_path")
     settings, strategy, _ = defaults.choose_strategy(defaults.complete(Settings.of(flags), True), 1, 0)
     cluster = this_machine(1, use_cpu=False)

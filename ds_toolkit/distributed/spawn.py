@@ -9,8 +9,9 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict, cast
@@ -60,6 +61,20 @@ class Launcher:
         `function` is given as "module:name", and must return a JSON-serialisable value. The ranks' output goes to the
         file `log`, which is kept only after a crash or a timeout.
         """
+        with self.started(function, arguments, ranks, log) as wait_for_outcome:
+            outcome = wait_for_outcome(timeout)
+        if outcome["status"] not in ("crashed", "timed out"):
+            log.unlink()
+        return outcome
+
+    @contextmanager
+    def started(
+        self, function: str, arguments: Sequence[Any], ranks: int, log: Path
+    ) -> Iterator[Callable[[float], Outcome]]:
+        """Start the ranks as `run` does, and yield a function that waits for their outcome for a number of seconds.
+
+        The ranks are ended when the `with` block ends.
+        """
         log.write_text("")
         processes = []
         with tempfile.TemporaryDirectory(prefix="ds_toolkit-cell-") as scratch:
@@ -70,7 +85,7 @@ class Launcher:
                     process = self.context.Process(target=_run_rank, args=rank_arguments)
                     process.start()
                     processes.append(process)
-                outcome = _wait_for_outcome(processes, Path(scratch), timeout)
+                yield partial(_wait_for_outcome, processes, Path(scratch))
             finally:
                 for process in processes:
                     # Each rank leads a Unix process group, which includes its dataloader workers and compilers.
@@ -78,9 +93,6 @@ class Launcher:
                         os.killpg(process.pid, signal.SIGKILL)
                     process.kill()
                     process.join()
-        if outcome["status"] not in ("crashed", "timed out"):
-            log.unlink()
-        return outcome
 
 
 def _wait_for_outcome(processes: list[Any], scratch: Path, timeout: float) -> Outcome:
