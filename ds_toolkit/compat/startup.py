@@ -139,6 +139,8 @@ def init_deepspeed() -> None:
     # Also turn off the GPU counterpart of the shared-memory op. Otherwise two tensor-parallel ranks would compile it
     # without being asked, and hide a failure to compile.
     custom_collective._state["failed"] = True
+    # Every ZeRO optimizer imports Muon, which is not used. Marking its functions for compilation takes two seconds.
+    patch_for_good(import_module("deepspeed.runtime.compiler"), "compile", lambda: lambda function: function)
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
 
 

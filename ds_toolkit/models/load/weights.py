@@ -16,6 +16,7 @@ from transformers import set_seed
 
 from ds_toolkit.compat.deepspeed.pipeline import without_blocks
 from ds_toolkit.compat.deepspeed.zero3 import builds_in_shards, full_shape, gathered, is_sharded, sharder
+from ds_toolkit.compat.deepspeed.zero3_startup import loading_with_one_exchange
 from ds_toolkit.compat.startup import without_load_report
 from ds_toolkit.compat.transformers.fp32_modules import catching_rounded_values
 from ds_toolkit.compat.transformers.loading import (
@@ -75,6 +76,7 @@ def load(
         # Tasks that do not generate leave out the stored head on purpose, so hide the report of unused weights.
         nullcontext() if source.head.generates else without_load_report(),
         _stepwise(source, quantiser, dtype, fp32_names) if is_stepwise else nullcontext(),
+        loading_with_one_exchange() if builds_in_shards() and not is_stepwise else nullcontext(),
         sparing_sharded_layers(),
         catching as unrounded,
     ):

@@ -12,6 +12,7 @@ from ds_toolkit.compat.deepspeed.autotp import looking_inside_adapters
 from ds_toolkit.compat.deepspeed.block_gather import gathering_by_block
 from ds_toolkit.compat.deepspeed.mixed_precision import sum_gradients_in_fp32
 from ds_toolkit.compat.deepspeed.zero3 import gathered
+from ds_toolkit.compat.deepspeed.zero3_startup import hooking_without_gather
 from ds_toolkit.compat.transformers.fp32_modules import hold_in_fp32
 from ds_toolkit.models.experts import release_gathered_experts
 from ds_toolkit.models.inspect.blocks import blocks_of
@@ -34,6 +35,7 @@ def adapting_engine(model: RankModel) -> Iterator[None]:
     exact_values = _take_fp32_values(model)
     with (
         gathering_by_block(blocks_of(model.network)) if strategy.shards_parameters else nullcontext(),
+        hooking_without_gather() if strategy.shards_parameters else nullcontext(),
         looking_inside_adapters() if strategy.shards_tensors else nullcontext(),
     ):
         yield
