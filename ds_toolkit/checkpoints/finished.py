@@ -15,7 +15,7 @@ _LENGTH_FLAGS = ("max_steps", "num_train_epochs")
 _RESULT_FLAGS = (
     *("do_eval", "validation_file", "validation_split", "max_eval_samples", "prediction_loss_only"),
     *("do_predict", "test_file", "max_predict_samples"),
-    *("predict_with_generate", "generation_max_length", "generation_num_beams", "generation_config"),
+    *("predict_with_generate", "generation_max_length", "generation_num_beams", "generation_config", "metrics"),
     *("load_best_model_at_end", "metric_for_best_model", "greater_is_better"),
     *("early_stopping_patience", "early_stopping_threshold"),
 )

@@ -20,6 +20,7 @@ _LOCK_SECONDS = 3
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 METRICS = "metrics.jsonl"
+EVALUATIONS = "evaluations.jsonl"
 RUN = "run.json"
 LOSS_CURVE = "loss.png"
 EVALUATION = "eval_results.json"
@@ -50,7 +51,7 @@ AUXILIARY_MODEL_FILES = (
 )
 # RESULTS are written when a run finishes, and PROGRESS while it trains.
 RESULTS = (RUN, *MODEL_FILES, LOSS_CURVE, EVALUATION, PREDICTIONS)
-PROGRESS = (METRICS, COMPLETIONS, "checkpoint-*")
+PROGRESS = (METRICS, EVALUATIONS, COMPLETIONS, "checkpoint-*")
 
 
 def signed(card: str) -> str:

@@ -63,6 +63,8 @@ def complete(settings: Settings, trains: bool) -> Settings:
     if described:
         notify(f"Using the defaults: {', and '.join(described)}.")
     settings = settings.updated(values)
+    if str(settings.value("metric_for_best_model")).endswith("no_label"):
+        settings = settings.with_defaults({"greater_is_better": False})
     _note_surprises(settings)
     exclusions.refuse_idle_flags(settings)
     if 0 in (settings.value("max_steps"), settings.value("num_train_epochs")):

@@ -85,6 +85,7 @@ EXCLUSIVE_FLAGS = (
     _flags("bf16", ["fp16"], "a run has one precision"),
     _flags("torch_compile", ["use_liger_kernel"], "each of them replaces the model's kernels"),
     _flags("predict_with_generate", ["prediction_loss_only"], "one turns generation on, and the other turns it off"),
+    _flags("metrics", ["prediction_loss_only"], "one scores generated answers, and the other turns generation off"),
     _flags("add_tokens", ["freeze_embeddings"], "the new tokens' embeddings would never be trained"),
     _flags("disable_dropout", ["lora_dropout"], "one turns dropout off, and the other turns it on"),
     Exclusion(

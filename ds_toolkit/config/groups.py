@@ -276,6 +276,9 @@ class EvaluationSettings:
         8, "like --per_device_train_batch_size, for evaluation; in generation, the rows in a batch", at_least=1
     )
     predict_with_generate: bool | None = flag(None, "generate text and score it (default: on for seq2seq)")
+    metrics: list[str] | None = flag(
+        None, "more scores of generated answers: final_number, regex:PATTERN or FILE.py:FUNCTION", FULL_RUN | PER_CALL
+    )
     prediction_loss_only: bool = flag(False, "the same as --predict_with_generate false")
     generation_max_length: int | None = flag(
         None, "the most tokens to generate (default: 256, or the length of the longest answer)", at_least=1

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import accumulate, chain, compress, islice, pairwise
+from itertools import accumulate, chain, compress, islice, pairwise, repeat
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -143,6 +143,13 @@ class Rows:
             return chain.from_iterable(part.records() for part in self.parts)
         is_used = np.bincount(self.column("number")) > 0
         return compress(islice(self.source.scan(), len(is_used)), is_used)
+
+    def examples(self) -> Iterator[tuple[Fields, Example]]:
+        """Yield each row's raw columns, and the example that they give. The pieces of a document yield the same."""
+        for part in self.each_source:
+            repeats = np.unique(part.column("number"), return_counts=True)[1]
+            for record, count in zip(part.records(), repeats, strict=True):
+                yield from repeat((record.fields, part.schema.example(record.fields)), count)
 
     def place_of(self, index: int) -> str:
         """Return where a row came from, for messages: the name of its data source, and its line or row number."""

@@ -2,10 +2,12 @@
 
 import re
 import unicodedata
-from statistics import fmean
 from types import SimpleNamespace
 
+import numpy as np
+
 from ds_toolkit.errors import require_extra
+from ds_toolkit.metrics.scorer import Indices, Scorer
 
 _ROUGE = ("rouge1", "rouge2", "rougeL")
 NAMES = ("rougeL", "bleu", "exact_match", "rouge1", "rouge2")
@@ -25,11 +27,15 @@ def require_metrics() -> None:
 
 
 def text_scores(predictions: list[str], references: list[str], language: str | None) -> dict[str, float]:
+    return text_scorer(predictions, references, language)(np.arange(len(predictions)))
+
+
+def text_scorer(predictions: list[str], references: list[str], language: str | None) -> Scorer:
     require_metrics()
     # Imported on use, because rouge_score imports NLTK, which takes a second and which most runs do not need.
     from rouge_score.rouge_scorer import RougeScorer
     from rouge_score.tokenizers import DefaultTokenizer
-    from sacrebleu import corpus_bleu
+    from sacrebleu import BLEU
 
     english = DefaultTokenizer(use_stemmer=True)
 
@@ -41,12 +47,24 @@ def text_scores(predictions: list[str], references: list[str], language: str | N
         """
         return [stem for word in _words_of(text) for stem in (english.tokenize(word) if word.isascii() else [word])]
 
-    scorer = RougeScorer(_ROUGE, tokenizer=SimpleNamespace(tokenize=tokenize))
-    scores = [scorer.score(*pair) for pair in zip(references, predictions, strict=True)]
-    rouge = {name: 100 * fmean(score[name].fmeasure for score in scores) for name in _ROUGE}
-    bleu = corpus_bleu(predictions, [references], tokenize=_bleu_tokenizer(references, language), force=True).score
-    matches = (text.strip() == reference.strip() for text, reference in zip(predictions, references, strict=True))
-    return rouge | {"bleu": bleu, "exact_match": 100 * fmean(matches)}
+    rouge = RougeScorer(_ROUGE, tokenizer=SimpleNamespace(tokenize=tokenize))
+    bleu = BLEU(tokenize=_bleu_tokenizer(references, language), force=True)
+    by_row = []
+    for text, reference in zip(predictions, references, strict=True):
+        overlaps, grams = rouge.score(reference, text), bleu.corpus_score([text], [[reference]])
+        means = [*(overlaps[name].fmeasure for name in _ROUGE), text.strip() == reference.strip()]
+        by_row.append([*means, grams.sys_len, grams.ref_len, *grams.counts, *grams.totals])
+    all_means, all_counts = np.split(np.array(by_row, np.float64), [len(_ROUGE) + 1], axis=1)
+
+    def score(indices: Indices) -> dict[str, float]:
+        *rouges, exact_match = (100 * all_means[indices].mean(axis=0)).tolist()
+        # BLEU is no mean over rows. It is computed from the summed lengths and n-gram counts.
+        length, reference_length, *grams = all_counts[indices].sum(axis=0).astype(int).tolist()
+        order = bleu.max_ngram_order
+        corpus = BLEU.compute_bleu(grams[:order], grams[order:], length, reference_length, bleu.smooth_method)
+        return dict(zip(_ROUGE, rouges, strict=True)) | {"bleu": corpus.score, "exact_match": exact_match}
+
+    return score
 
 
 def _words_of(text: str) -> list[str]:

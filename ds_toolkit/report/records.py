@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerState
 
-from ds_toolkit.checkpoints.output_folder import METRICS
+from ds_toolkit.checkpoints.output_folder import EVALUATIONS, METRICS
 from ds_toolkit.checkpoints.store import writing
 from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.data.rows import Rows
@@ -53,7 +53,7 @@ def training_history(trainer: StepTrainer) -> History:
 
 @dataclass(eq=False)
 class MetricsFile(TrainerCallback):
-    """A Trainer callback that writes a line to metrics.jsonl for each logged step.
+    """A Trainer callback that writes a line to metrics.jsonl for each logged step, and keeps evaluations.jsonl current.
 
     The first write replaces the whole file with the Trainer's log history. This matters for a resumed run, which
     repeats the steps after its checkpoint. If the run only appended, those steps would be in the file twice.
@@ -71,6 +71,10 @@ class MetricsFile(TrainerCallback):
             elif is_step or "train_runtime" in details["logs"]:
                 write_atomically(self.folder / METRICS, "".join(map(_line, training_entries(state.log_history))))
                 self.is_started = True
+
+    def on_evaluate(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
+        with writing(EVALUATIONS, self.folder):
+            write_atomically(self.folder / EVALUATIONS, "".join(map(json_line, evaluation_entries(state.log_history))))
 
 
 def _line(entry: dict[str, Any]) -> str:

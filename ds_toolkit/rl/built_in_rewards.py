@@ -58,7 +58,7 @@ def _has_final_number(text: str, answer: str) -> bool:
     return last_number(text) == expected
 
 
-def rule_named(name: str) -> Rule | None:
+def rule_named(name: str, flag: str = "--reward_funcs") -> Rule | None:
     if name == "exact_match":
         return Rule(lambda text, answer: text.strip() == answer.strip(), needs_answer=True)
     if name == "final_number":
@@ -68,5 +68,5 @@ def rule_named(name: str) -> Rule | None:
     try:
         pattern = re.compile(name.removeprefix("regex:"), re.DOTALL)
     except re.error as error:
-        raise UserError(f"--reward_funcs {name} is no regular expression: {error}. Correct it.") from None
+        raise UserError(f"{flag} {name} is no regular expression: {error}. Correct it.") from None
     return Rule(lambda text, _: bool(pattern.search(text)), needs_answer=False)

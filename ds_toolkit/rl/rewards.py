@@ -1,4 +1,4 @@
-"""Find the reward functions that --reward_funcs names, and call them as TRL does.
+"""Find the reward functions that --reward_funcs or --metrics names, and call them as TRL does.
 
 Any failure is reported with the function's name and the row.
 """
@@ -21,6 +21,8 @@ from typing import Any, NamedTuple
 from ds_toolkit.config.parsing import NamedFunction
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line, suggestion
+from ds_toolkit.metrics import answer_labels
+from ds_toolkit.metrics import text as text_metrics
 from ds_toolkit.rl.built_in_rewards import NAMES, Rule, rule_named
 from ds_toolkit.rl.reward_model import RewardModel
 from ds_toolkit.utils import words
@@ -31,6 +33,9 @@ from ds_toolkit.utils.text import numbered_repeats
 _RESERVED = ("prompt", "completion", "prompts", "completions", "completion_ids")
 # How often the deadline is checked, which is how late a call may be interrupted.
 _TICK_SECONDS = 0.1
+# How long a function of --metrics may take for one answer.
+_METRIC_SECONDS = 600
+_BUILT_IN_SCORES = ("loss", "mean_token_accuracy", *answer_labels.NAMES, *text_metrics.NAMES)
 
 
 class RewardInput(NamedTuple):
@@ -60,22 +65,29 @@ class Verdict:
 
 
 class Rewards:
-    """Loads and calls the reward functions that --reward_funcs names.
+    """Loads and calls the reward functions that `flag` names, which is --reward_funcs or --metrics.
 
     A function gets all completions of one prompt in a single call, even if several ranks sampled them.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        names = settings.value("reward_funcs") or []
-        self.weights = settings.value("reward_weights") or [1.0] * len(names)
-        self.timeout = settings.value("reward_timeout")
+    def __init__(self, settings: Settings, flag: str = "reward_funcs") -> None:
+        names, self._are_metrics = settings.value(flag) or [], flag == "metrics"
+        if self._are_metrics:
+            # Every evaluation of generated answers reports exact_match, so that one needs no function.
+            names = [name for name in names if name != "exact_match"]
+        self.weights = (not self._are_metrics and settings.value("reward_weights")) or [1.0] * len(names)
+        self.timeout = _METRIC_SECONDS if self._are_metrics else settings.value("reward_timeout")
         if len(self.weights) != len(names) or not all(map(math.isfinite, self.weights)):
             raise UserError(
                 f"--reward_weights is {self.weights}. Give a number for each of the {len(names)} --reward_funcs."
             )
-        found = [_named(name, settings) for name in names]
+        found = [_named(name, settings, f"--{flag}") for name in names]
         self.names = numbered_repeats([name for name, _ in found])
         self.functions = [function for _, function in found]
+        if self._are_metrics and self.models:
+            raise UserError("--metrics takes no reward model. Give FILE.py:FUNCTION, final_number or regex:PATTERN.")
+        if self._are_metrics and (taken := [name for name in self.names if name in _BUILT_IN_SCORES or "rows" in name]):
+            raise UserError(f"--metrics has a function {taken[0]}, and evaluation uses that name itself. Rename it.")
 
     @property
     def models(self) -> list[RewardModel]:
@@ -101,7 +113,7 @@ class Rewards:
         with ExitStack() as cleanup:
             for number, (name, function) in enumerate(zip(self.names, self.functions, strict=True)):
                 for group, verdict in zip(groups, verdicts, strict=True):
-                    call = _Call(name, number, group, verdict, self.timeout)
+                    call = _Call(name, number, group, verdict, self.timeout, self._are_metrics)
                     with call.explained(), _deadline(self.timeout):
                         if isinstance(function, RewardModel | Rule):
                             result = function.score(group.record, group.texts)
@@ -173,6 +185,7 @@ class _Call:
     group: RewardInput
     verdict: Verdict
     timeout: float
+    is_metric: bool
 
     def arguments(self) -> dict[str, Any]:
         record, count = self.group.record, len(self.group.texts)
@@ -188,7 +201,8 @@ class _Call:
         }
 
     def _failure(self, what: str, remedy: str) -> UserError:
-        return UserError(f"The reward function {self.name} {what}, on {self.group.place}. {remedy}.")
+        kind = "metric" if self.is_metric else "reward function"
+        return UserError(f"The {kind} {self.name} {what}, on {self.group.place}. {remedy}.")
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -196,9 +210,8 @@ class _Call:
         try:
             yield
         except _Overdue:
-            raise self._failure(
-                f"gave no result in {self.timeout:g} s", "Correct it, or raise --reward_timeout"
-            ) from None
+            remedy = "Correct it" if self.is_metric else "Correct it, or raise --reward_timeout"
+            raise self._failure(f"gave no result in {self.timeout:g} s", remedy) from None
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             place = "" if frame.filename == __file__ else f" at line {frame.lineno} of {frame.filename}"
@@ -271,27 +284,27 @@ def _deadline(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
-def _named(name: str, settings: Settings) -> tuple[str, Any]:
-    """Resolve one entry of --reward_funcs. Return its name for the logs, and its reward function."""
+def _named(name: str, settings: Settings, flag: str) -> tuple[str, Any]:
+    """Resolve one entry of `flag`. Return its name for the logs, and its reward function."""
     if isinstance(name, NamedFunction):
         return str(name), name.function
-    if rule := rule_named(name):
+    if rule := rule_named(name, flag):
         return name.partition(":")[0], rule
     file, is_file, function = name.rpartition(".py:")
     if is_file:
-        return function, _function_in(f"{file}.py", function)
+        return function, _function_in(f"{file}.py", function, flag)
     if name.endswith(".py"):
-        raise UserError(f"--reward_funcs names the file {name}, and no function in it. Give {name}:NAME.")
+        raise UserError(f"{flag} names the file {name}, and no function in it. Give {name}:NAME.")
     if "/" not in name and not Path(name).is_dir():
         raise UserError(
-            f"--reward_funcs has {name!r}.{suggestion(name, NAMES)} Give FILE.py:FUNCTION, a reward "
+            f"{flag} has {name!r}.{suggestion(name, NAMES)} Give FILE.py:FUNCTION, a reward "
             "model's folder, exact_match, final_number or regex:PATTERN."
         )
     return Path(name).name, RewardModel(name, settings)
 
 
-def _function_in(file: str, name: str) -> Callable[..., Any]:
-    functions = {key: value for key, value in vars(import_file(file, "--reward_funcs")).items() if callable(value)}
+def _function_in(file: str, name: str, flag: str) -> Callable[..., Any]:
+    functions = {key: value for key, value in vars(import_file(file, flag)).items() if callable(value)}
     if name not in functions:
-        raise UserError(f"--reward_funcs: {file} has no function {name!r}.{suggestion(name, functions)}")
+        raise UserError(f"{flag}: {file} has no function {name!r}.{suggestion(name, functions)}")
     return functions[name]  # type: ignore[no-any-return]

@@ -79,7 +79,10 @@ def load_splits(sources: Sources, task: Task, resumes: bool = False) -> dict[str
         task.encoder.review(split_rows, split)
         if split != "test" and not resumes:
             _require_enough_kept(split_rows, split, task)
-    return {split: _usable(split_rows, split, task) for split, split_rows in rows.items()}
+    rows = {split: _usable(split_rows, split, task) for split, split_rows in rows.items()}
+    for split, split_rows in rows.items():
+        task.predictor.review(split_rows, split)
+    return rows
 
 
 def _tokenised(sources: Sequence[Source], split: str, task: Task) -> Rows:

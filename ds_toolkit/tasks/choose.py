@@ -62,7 +62,7 @@ def choose_task(
         name=name,
         usual_learning_rate=task.usual_learning_rate,
         continues_adapter=bool(source.adapter),
-        generates=task.generates_by_default or (head.generates and bool(metrics)),
+        generates=task.generates_by_default or (head.generates and bool(metrics or settings.metrics)),
     )
     # This is a notice and not an error, because `--task summarization` sets --task_params for any model.
     if settings.task_params and head is not Head.SEQ2SEQ_LM:

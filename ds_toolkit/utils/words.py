@@ -1,6 +1,6 @@
 """Format sizes, times, counts and scores for messages and reports."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def size(byte_count: float) -> str:
@@ -71,6 +71,11 @@ def scores(metrics: Mapping[str, float]) -> str:
         elif name:
             group[name] = value
     return "\n".join(lines)
+
+
+def confusions(cases: Iterable[Sequence[object]]) -> str:
+    """Describe mix-ups of labels. Each case is the right label, the predicted label and a count."""
+    return ", ".join(f"{expected} taken for {found} ({count})" for expected, found, count in cases)
 
 
 def parameters(total: int, active: int) -> str:

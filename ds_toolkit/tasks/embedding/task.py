@@ -172,6 +172,9 @@ class EmbeddingPredictor(Predictor):
             for index, (start, stop) in enumerate(spans)
         ]
 
+    def scorer(self, predictions: list[Any], rows: Rows) -> None:
+        """Each query is ranked against the other rows' texts, so the rows cannot be resampled."""
+
     def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
         if len(predictions[0]["embeddings"]) < 2:
             return {}

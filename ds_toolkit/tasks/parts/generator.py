@@ -4,6 +4,7 @@ import copy
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from transformers import GenerationConfig
 
@@ -12,9 +13,10 @@ from ds_toolkit.config.task_flags import TaskFlags
 from ds_toolkit.data.images import RowImage, moved, within
 from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.errors import UserError
-from ds_toolkit.metrics.text import NAMES, text_scores
+from ds_toolkit.metrics.scorer import Scorer
 from ds_toolkit.models.source import loading
 from ds_toolkit.ops.cast_experts import experts_cast_once
+from ds_toolkit.tasks.parts.answer_scores import AnswerScores
 from ds_toolkit.tasks.parts.generated import Generated
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.parts.predictor import BasePredictor
@@ -29,7 +31,7 @@ class LanguageModelFlags(TaskFlags):
 
     accepts: ClassVar[tuple[str, ...]] = (
         *("max_target_length", "source_lang", "target_lang", "chat_template", "sample_prompt", "sample_every"),
-        *("predict_with_generate", "generation_max_length", "generation_num_beams", "generation_config"),
+        *("predict_with_generate", "generation_max_length", "generation_num_beams", "generation_config", "metrics"),
     )
 
 
@@ -55,6 +57,7 @@ class TextGenerator(BasePredictor):
         usual = self.settings.max_target_length or _USUAL_NEW_TOKENS
         self._set_lengths(encoder.length_of("generation_max_length", usual))
         self.generation_config = _read_generation_config(self.settings.generation_config)
+        self.scores = AnswerScores(encoder)
 
     def _set_lengths(self, new_tokens: int) -> None:
         """Divide the model's context length between the prompt and an answer of up to `new_tokens` tokens.
@@ -160,13 +163,19 @@ class TextGenerator(BasePredictor):
 
     @property
     def score_names(self) -> tuple[str, ...]:
-        return NAMES if self.settings.predict_with_generate else ()
+        return self.scores.names if self.settings.predict_with_generate else ()
+
+    def review(self, rows: Rows, split: str) -> None:
+        self.scores.review(rows, split)
 
     def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
-        pairs = [pair for pair in zip(predictions, rows.values("reference"), strict=True) if pair[1] is not None]
-        if not pairs:
-            return {}
-        return text_scores([pair[0].text for pair in pairs], [pair[1] for pair in pairs], self.settings.target_lang)
+        return self.scorer(predictions, rows)(np.arange(len(rows)))
+
+    def scorer(self, predictions: list[Any], rows: Rows) -> Scorer:
+        return self.scores.scorer([prediction.text for prediction in predictions], rows)
+
+    def confusions(self, predictions: list[Any], rows: Rows) -> list[tuple[str, str, int]]:
+        return self.scores.confusions([prediction.text for prediction in predictions], rows)
 
     def present(self, prediction: Generated) -> dict[str, Any]:
         return {"prediction": prediction.text, "finish_reason": prediction.finish_reason}

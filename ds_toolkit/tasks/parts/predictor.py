@@ -5,6 +5,7 @@ from typing import Any
 
 from ds_toolkit.batching.collate import Collator
 from ds_toolkit.data.rows import Rows
+from ds_toolkit.metrics.scorer import Scorer
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.parts.objective import Objective
 
@@ -24,6 +25,20 @@ class BasePredictor:
     def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
         """Return metrics, by name, that compare the predictions with the rows' answers. The default has no metrics."""
         return {}
+
+    def review(self, rows: Rows, split: str) -> None:
+        """Inspect a split's final rows before any of them is scored."""
+
+    def scorer(self, predictions: list[Any], rows: Rows) -> Scorer | None:
+        """Return a function that scores any selection of these rows, for confidence intervals.
+
+        Return None if a row's score depends on the other rows, because a resample would then be biased.
+        """
+        return lambda indices: self.score([predictions[index] for index in indices], rows.select(indices))
+
+    def confusions(self, predictions: list[Any], rows: Rows) -> list[tuple[str, str, int]]:
+        """Return the commonest mix-ups of labels, each as the right label, the predicted label and a count."""
+        return []
 
     def present(self, prediction: Any) -> dict[str, Any]:
         """Convert one result of `predict` to the dictionary that users see, whose main key is "prediction"."""
