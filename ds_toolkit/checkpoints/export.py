@@ -64,8 +64,7 @@ def export(
     The files go into a temporary folder, which is renamed to `output_dir` at the end. `write_card` is called with that
     folder just before the rename, to add a model card.
     """
-    if output_dir.exists() and (not output_dir.is_dir() or any(output_dir.iterdir())):
-        raise UserError(f"{output_dir} exists and is not an empty folder. Choose another --output_dir.")
+    require_empty(output_dir)
     dtype = DTYPES[precision] if precision else None
     folder = output_dir.resolve()
     with explaining_os_errors(f"Cannot write {output_dir}", CHOOSE_ANOTHER), staging(partial_path(folder)) as staged:
@@ -80,6 +79,11 @@ def export(
         write_card(staged)
         sync(*staged.rglob("*"), staged)
         staged.replace(folder)
+
+
+def require_empty(output_dir: Path) -> None:
+    if output_dir.exists() and (not output_dir.is_dir() or any(output_dir.iterdir())):
+        raise UserError(f"{output_dir} exists and is not an empty folder. Choose another --output_dir.")
 
 
 def _write_model(name: str, folder: Path, dtype: torch.dtype | None, trust_remote_code: bool, base: str | None) -> None:

@@ -1,21 +1,40 @@
 """Run `ds-toolkit export`."""
 
 import os
-from functools import partial
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 from ds_toolkit.cli.flags import Parser
+from ds_toolkit.config import defaults
+from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError
+from ds_toolkit.setup.rank import init_rank
 from ds_toolkit.utils import notices
 from ds_toolkit.utils.files import expanded
 
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+# The types of llama-quantize that need no importance matrix, from the largest to the smallest.
+_QUANTIZATIONS = (
+    *("q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s", "q4_1", "q4_0", "iq4_nl", "iq4_xs"),
+    *("q3_k_l", "q3_k_m", "q3_k_s", "q2_k"),
+)
+_VERIFIED_ROWS = 20
 
 
-def export(arguments: list[str]) -> int:
+def _parser() -> Parser:
     parser = Parser("export")
     parser.add_argument("folder", nargs="?", help="a run's output folder, or one of its checkpoints")
     parser.add_argument("--model_name_or_path", help="the folder to export, given as a flag")
     parser.add_argument("--output_dir", required=True, help="a new or empty folder to write the model to")
+    parser.add_argument(
+        "--format",
+        choices=["hf", "gguf", "ollama"],
+        default="hf",
+        help="hf: for transformers and vLLM (the default); gguf: for llama.cpp; ollama: GGUF with a Modelfile",
+    )
     parser.add_argument(
         "--dtype",
         choices=[*_PRECISIONS, *_PRECISIONS.values()],
@@ -30,20 +49,81 @@ def export(arguments: list[str]) -> int:
     parser.add_argument(
         "--trust_remote_code", action="store_true", help="allow running the Python code that comes with the model"
     )
-    flags = parser.read(arguments)
+    served = parser.add_argument_group("gguf and ollama")
+    served.add_argument(
+        "--quantization",
+        type=str.lower,
+        choices=_QUANTIZATIONS,
+        metavar="TYPE",
+        help=f"one of {', '.join(_QUANTIZATIONS)} (default: none)",
+    )
+    served.add_argument("--llama_cpp_dir", metavar="FOLDER", help="a checkout of llama.cpp (default: use the PATH)")
+    served.add_argument("--validation_file", metavar="FILE", help="rows to verify the server on (default: the run's)")
+    served.add_argument(
+        "--max_eval_samples", type=int, metavar="N", help=f"verify on this many rows (default: {_VERIFIED_ROWS})"
+    )
+    return parser
+
+
+def export(arguments: list[str]) -> int:
+    flags = _parser().read(arguments)
     if bool(flags["folder"]) == bool(flags["model_name_or_path"]):
         raise UserError("Name one folder to export: `ds-toolkit export RUN --output_dir NEW`.")
+    served_only = ("quantization", "llama_cpp_dir", "validation_file", "max_eval_samples")
+    if flags["format"] == "hf" and (idle := [name for name in served_only if flags[name] is not None]):
+        raise UserError(f"--{idle[0]} is for --format gguf and --format ollama. Add one of those, or drop the flag.")
+    name, folder = os.path.expanduser(flags["folder"] or flags["model_name_or_path"]), expanded(flags["output_dir"])
 
-    from ds_toolkit.checkpoints.export import export as write
-    from ds_toolkit.compat.startup import quiet_libraries
-    from ds_toolkit.report.export_card import write_export_card
+    def write_plain(target: Path) -> None:
+        from ds_toolkit.checkpoints.export import export as write
+        from ds_toolkit.report.export_card import write_export_card
 
-    quiet_libraries(is_main=True)
-    precision = _PRECISIONS.get(flags["dtype"], flags["dtype"])
-    name = os.path.expanduser(flags["folder"] or flags["model_name_or_path"])
-    folder, is_trusted = expanded(flags["output_dir"]), flags["trust_remote_code"]
-    card = partial(write_export_card, origin=name, title=folder.resolve().name, trust_remote_code=is_trusted)
-    with notices.shown(notices.to_standard_error):
-        write(name, folder, precision, is_trusted, flags["base"], card)
+        def write_card(staged: Path) -> None:
+            write_export_card(staged, origin=name, title=folder.resolve().name, trust_remote_code=is_trusted)
+
+        precision, is_trusted = _PRECISIONS.get(flags["dtype"], flags["dtype"]), flags["trust_remote_code"]
+        write(name, target, precision, is_trusted, flags["base"], write_card)
+
+    if flags["format"] == "hf":
+        from ds_toolkit.compat.startup import quiet_libraries
+
+        quiet_libraries(is_main=True)
+        with notices.shown(notices.to_standard_error):
+            write_plain(folder)
+    else:
+        _export_for_server(name, folder, flags, write_plain)
     print(f"Wrote {flags['output_dir']}.")
     return 0
+
+
+def _export_for_server(name: str, folder: Path, flags: dict[str, Any], write_plain: Callable[[Path], None]) -> None:
+    from ds_toolkit.serving.export import ServedExport
+    from ds_toolkit.serving.programs import Programs
+    from ds_toolkit.setup.earlier_run import EarlierRun
+
+    if flags["base"] == "original":
+        raise UserError(
+            "--base original makes another model than the trained one, so a server cannot be verified against the run. "
+            "Export it without --format first, and then export that folder with --validation_file."
+        )
+    programs = Programs(expanded(flags["llama_cpp_dir"]) if flags["llama_cpp_dir"] else None)
+    served = ServedExport(flags["format"], flags["quantization"], folder, programs, write_plain)
+    served.require_programs()
+    rows = (
+        {"validation_file": flags["validation_file"]}
+        if flags["validation_file"]
+        else EarlierRun.at(name).any_rows_flags()
+    )
+    if not rows:
+        raise UserError(
+            f"The server is verified on the model's own rows, and {name} has no run.json that names them. Give "
+            "--validation_file."
+        )
+    count = _VERIFIED_ROWS if flags["max_eval_samples"] is None else flags["max_eval_samples"]
+    values = {"model_name_or_path": name, "trust_remote_code": flags["trust_remote_code"], "task": "causal_lm"}
+    values |= {"max_eval_samples": count, "sample_rows": "random", "devices": 1}
+    # Leave through the `with` blocks, which end the server and delete the unfinished files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with init_rank(defaults.complete(Settings.of(values | rows), trains=False)) as context:
+        context.screen.shows_phases = True
+        served.write(context)

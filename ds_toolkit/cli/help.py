@@ -15,13 +15,15 @@ from ds_toolkit.config.trainer_flags import FORWARDED
 DESCRIPTIONS = {
     "train": "Fine-tune a model. With no flags, train a small model on a small sample.",
     "evaluate": "Score a model or adapter on validation rows, or write predictions for test rows.",
+    "compare": "Score runs and their base model on the same rows, with an interval for each difference.",
+    "sweep": "Try several values of train's flags, or find the learning rate, and keep the best run.",
     "generate": "Generate text from a file of prompts, one prompt or no prompt, on one or more devices.",
     "chat": "Talk to a model in the terminal, in the prompt format that it was trained with.",
     "config": "Write the DeepSpeed JSON of a strategy, check your DeepSpeed JSON, or convert another tool's settings.",
     "plan": "Predict each strategy's memory and speed from the model's config, and print the command to run.",
     "benchmark": "Compare the strategies on equal work: speed, memory, traffic, and whether the loss agrees.",
     "doctor": "Check the installation and the interconnect. With a job's flags, say what slows its steps down.",
-    "export": "Write a run or a checkpoint as a plain model, with any LoRA adapter merged in.",
+    "export": "Write a run or a checkpoint as a plain model, or as GGUF that is verified on llama.cpp or Ollama.",
 }
 
 
@@ -58,6 +60,10 @@ _EVALUATION = {
     *("train_file", "train_weights", "validation_split", "dataset_train_split", "max_train_samples", "sample_every"),
     *("train_on_inputs", "assistant_only_loss", "early_stopping_patience", "early_stopping_threshold"),
 }
+NOT_FOR_COMPARE = {
+    *("model_name_or_path", "test_file", "do_predict", "do_eval", "max_predict_samples", "sample_prompt", "dry_run"),
+    "replace_run",
+}
 # The flags of `train` that matter most to a job's memory and speed.
 _JOB = (
     *("model_name_or_path", "config_name", "lora_rank", "load_in_4bit", "train_file", "max_length", "strategy"),
@@ -67,6 +73,12 @@ _AS_IN_TRAIN = "Any other flag of `train` may describe the job too: see `ds-tool
 HELP = {
     "train": Help(ALL_FLAGS),
     "evaluate": Help(_EVALUATION),
+    "compare": Help(_EVALUATION - NOT_FOR_COMPARE),
+    "sweep": Help(
+        {*_JOB, "validation_file", "validation_split", "metrics", "output_dir", "devices"},
+        "Every flag of `train` works. Give a flag several values, as in `--lora_rank 8 32`, or a range, as in "
+        "`--learning_rate 1e-5..1e-3`. If no flag has those, the learning rate is searched.",
+    ),
     "plan": Help({*_JOB, "devices", "use_cpu", "bf16", "fp16", "memory_limit"}, _AS_IN_TRAIN),
     "doctor": Help({*_JOB, *flags_with(Fact.MACHINE)}, _AS_IN_TRAIN),
 }

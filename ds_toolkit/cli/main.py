@@ -8,11 +8,10 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from functools import partial
 from typing import NoReturn, TextIO
 
 from ds_toolkit import __version__
-from ds_toolkit.cli import benchmark, config, doctor, export, generate, plan, train
+from ds_toolkit.cli import benchmark, compare, config, doctor, export, generate, plan, sweep, train
 from ds_toolkit.cli.help import DESCRIPTIONS
 from ds_toolkit.distributed import launch
 from ds_toolkit.errors import OtherRankError, ToolkitError, UserError, is_shared, suggestion
@@ -20,8 +19,10 @@ from ds_toolkit.utils import notices
 from ds_toolkit.utils.text import printable
 
 _COMMANDS: dict[str, Callable[[list[str]], int]] = {
-    "train": partial(train.train_or_evaluate, "train"),
-    "evaluate": partial(train.train_or_evaluate, "evaluate"),
+    "train": train.train,
+    "evaluate": train.evaluate,
+    "compare": compare.compare,
+    "sweep": sweep.sweep,
     "generate": generate.generate,
     "chat": generate.chat,
     "config": config.config,

@@ -7,19 +7,46 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
+from dataclasses import replace
 from typing import Any
 
-from ds_toolkit.cli.flags import read_settings
-from ds_toolkit.config import defaults
+from ds_toolkit.cli.flags import read_flags, read_settings, settings_from, settings_parser
+from ds_toolkit.config import defaults, groups
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed import launch, restart
+from ds_toolkit.errors import UserError
 from ds_toolkit.setup.rank import init_rank
 from ds_toolkit.utils import notices
 
+# The flags that `evaluate --server` cannot honour, because they say how a model runs or searches on this machine.
+_OF_A_LOCAL_MODEL = {
+    *groups.DeviceSettings.__annotations__,
+    *("load_in_4bit", "attn_implementation", "chat_template", "chat_template_kwargs", "apply_chat_template"),
+    *("generation_num_beams", "generation_config", "prediction_loss_only", "sample_prompt", "dry_run"),
+} - {"use_cpu"}
 
-def train_or_evaluate(command: str, arguments: list[str]) -> int:
-    settings, wants_json = read_settings(command, arguments)
-    return on_ranks(command, arguments, settings, as_json if wants_json else None, "ds_toolkit.run:run")
+
+def train(arguments: list[str]) -> int:
+    settings, wants_json = read_settings("train", arguments)
+    return on_ranks("train", arguments, settings, as_json if wants_json else None, "ds_toolkit.run:run")
+
+
+def evaluate(arguments: list[str]) -> int:
+    parser = settings_parser("evaluate")
+    group = parser.add_argument_group("server")
+    group.add_argument("--server", metavar="URL", help="score the answers of this server, which has OpenAI's API")
+    group.add_argument("--served_model_name", metavar="NAME", help="the server's model (default: its only one)")
+    flags = read_flags(parser, "evaluate", arguments)
+    server, served_name = flags.pop("server", None), flags.pop("served_model_name", None)
+    settings, show = settings_from(flags), as_json if "json" in flags else None
+    if server is None:
+        if served_name:
+            raise UserError("--served_model_name does nothing without --server. Add that, or drop it.")
+        return on_ranks("evaluate", arguments, settings, show, "ds_toolkit.run:run")
+    if idle := settings.given & _OF_A_LOCAL_MODEL:
+        raise UserError(f"--{min(idle)} is for a model that runs here, and --server names another. Drop it.")
+    work, settings = "ds_toolkit.serving.evaluate:evaluate", replace(settings, use_cpu=True)
+    return on_ranks("evaluate", arguments, settings, show, work, server=server, served_model_name=served_name)
 
 
 def as_json(result: dict[str, Any]) -> str:
@@ -60,7 +87,7 @@ def on_ranks(
     starts_ranks = launch.must_start_ranks(settings.devices)
     # `doctor` without a job does not use the default model and data, so the notice about them is dropped.
     with nullcontext() if extra.get("has_job", True) else notices.held():
-        settings = defaults.complete(settings, trains=command not in ("evaluate", "generate", "chat"))
+        settings = defaults.complete(settings, trains=command not in ("evaluate", "compare", "generate", "chat"))
     if starts_ranks and settings.devices:
         # Flags that do not go together are refused once, before any rank starts.
         defaults.choose_strategy(settings, settings.devices, launch.gpus_per_rank(settings))
@@ -72,7 +99,7 @@ def on_ranks(
             running.enter_context(redirect_stdout(sys.stderr if show else sys.stdout))
             with _importing_libraries():
                 context = running.enter_context(init_rank(settings))
-                context.screen.shows_phases = command in ("train", "evaluate")
+                context.screen.shows_phases = command in ("train", "evaluate", "compare")
                 context.screen.phase("importing the libraries")
                 function = pkgutil.resolve_name(work)
             result = function(context, **extra)

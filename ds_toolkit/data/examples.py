@@ -149,6 +149,18 @@ def tokens_in(fields: Fields, has_labels: bool) -> Tokens:
     return Tokens(ids, integers_in(fields, "labels") if has_labels else None, mask, types)
 
 
+def question_of(example: Example) -> str:
+    """Return the text that an example asks about, such as a chat's last question. It is "" for token ids."""
+    match as_prompt(example.chosen if isinstance(example, Preference) else example):
+        case Chat(messages):
+            return str(messages[-1]["content"])
+        case Pair(source):
+            return source
+        case Labelled(texts):
+            return "\n".join(texts)
+    return ""
+
+
 def as_prompt(example: Example) -> Example:
     """Return the prompt of an example, without any answer that the example has."""
     match example:

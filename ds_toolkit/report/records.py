@@ -74,7 +74,10 @@ class MetricsFile(TrainerCallback):
 
     def on_evaluate(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
         with writing(EVALUATIONS, self.folder):
-            write_atomically(self.folder / EVALUATIONS, "".join(map(json_line, evaluation_entries(state.log_history))))
+            lines = (
+                json_line(entry | {"max_steps": state.max_steps}) for entry in evaluation_entries(state.log_history)
+            )
+            write_atomically(self.folder / EVALUATIONS, "".join(lines))
 
 
 def _line(entry: dict[str, Any]) -> str:

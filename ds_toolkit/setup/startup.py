@@ -99,6 +99,12 @@ def open_trainer(
     return trainer, forecast
 
 
+def open_for_inference(context: RunContext, job: Job, cleanup: ExitStack) -> StepTrainer:
+    """Load the model of a job that neither trains nor writes files, and return its trainer."""
+    settings = replace(job.settings, output_dir=cleanup.enter_context(tempfile.TemporaryDirectory()))
+    return open_trainer(context, replace(job, settings=settings), cleanup)[0]
+
+
 @contextmanager
 def temporary_trainer(
     context: RunContext,

@@ -82,7 +82,7 @@ def test_metrics_choose_the_best_model_and_labels_stay_with_it(colours, tmp_path
     toolkit("train", metric_for_best_model="starts_with_wanted", **colours, **values).succeeded()
     output = colours["output_dir"]
     last = read_lines(output / "evaluations.jsonl")[1]
-    assert last == read_json(output / "run.json")["evaluations"][1]
+    assert last == read_json(output / "run.json")["evaluations"][1] | {"max_steps": 60}
     assert (last["eval_starts_with_wanted"], last["eval_regex"]) == pytest.approx((1 / 3, 1 / 3))
     assert (last["eval_accuracy"], last["eval_f1"], last["eval_no_label"], last["eval_exact_match"]) == (1, 1, 0, 100)
 

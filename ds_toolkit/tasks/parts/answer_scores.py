@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ds_toolkit.data.examples import Chat, Pair, as_prompt
+from ds_toolkit.data.examples import Chat, as_prompt, question_of
 from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError
@@ -58,7 +58,7 @@ class AnswerScores:
         for key, (fields, example) in zip(_keys(rows), rows.examples(), strict=True):
             prompt = as_prompt(example)
             turns = prompt.messages if isinstance(prompt, Chat) and not prompt.is_from_pair else None
-            self._records[key] = {"prompt": turns or _question(prompt), "turns": turns, "columns": fields}
+            self._records[key] = {"prompt": turns or question_of(example), "turns": turns, "columns": fields}
         references = rows.values("reference")
         for index, reference in enumerate(references if self._functions.need_numbers else []):
             try:
@@ -100,12 +100,6 @@ class AnswerScores:
 
 def _keys(rows: Rows) -> list[tuple[str, int]]:
     return [(part.fingerprint, number) for part in rows.each_source for number in part.values("number")]
-
-
-def _question(prompt: Any) -> str:
-    if isinstance(prompt, Chat):
-        return str(prompt.messages[-1]["content"])
-    return prompt.source if isinstance(prompt, Pair) else ""
 
 
 def _with_references(answers: list[str], rows: Rows) -> tuple[list[str], list[str], NDArray[np.bool_]]:

@@ -1,0 +1,1 @@
+"""Scores several models on the same rows, and says which differences are more than chance."""

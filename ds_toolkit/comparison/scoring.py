@@ -1,0 +1,85 @@
+"""Load one model, and score it on the rows and on their resamples."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ds_toolkit.comparison import bootstrap
+from ds_toolkit.comparison.bootstrap import Replicates
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.setup.rank import RunContext
+from ds_toolkit.setup.startup import open_for_inference
+from ds_toolkit.tasks.parts.generated import note_unfinished
+from ds_toolkit.train.evaluation.metric_sums import means_of
+from ds_toolkit.train.job import Job
+from ds_toolkit.train.trainer import StepTrainer
+from ds_toolkit.train.verification import verify_lengths
+
+# A pass gives the loss of a whole batch. So the loss is resampled by random groups of rows, of which there are this
+# many at most. Groups of independent rows are independent too, so the interval is as valid as one from single rows.
+_LOSS_GROUPS = 100
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One model's results. Only rank 0 has the scores of the predictions."""
+
+    scores: dict[str, float]
+    replicates: Replicates
+    # The names of the scores that come from the loss pass. They are means over tokens, for a language model.
+    loss_names: tuple[str, ...]
+    # Each row's prediction, as users see it.
+    answers: list[Any]
+    confusions: list[tuple[str, str, int]]
+
+
+def score_model(context: RunContext, job: Job) -> Scored:
+    """Score the job's model on its validation rows. All ranks call this together."""
+    rows, task = job.validation, job.task
+    assert rows is not None
+    predicts = bool(job.settings.predict_with_generate) if task.generates else bool(task.score_names)
+    if task.generates and rows.distinct("reference") == [None] and not job.settings.metrics:
+        predicts = False
+    with ExitStack() as cleanup:
+        trainer = open_for_inference(context, job, cleanup)
+        cleanup.enter_context(context.screen.showing_bars())
+        trainer.reference.complete(trainer.job, [rows])
+        with trainer.inferring():
+            verify_lengths(trainer.job, [rows])
+            scores, replicates = _losses(trainer, rows) if task.has_loss_pass else ({}, {})
+            predictions = trainer.evaluator.predictions(rows) if predicts else []
+    loss_names = tuple(scores)
+
+    def score_predictions() -> Scored:
+        note_unfinished(predictions)
+        scorer = task.predictor.scorer(predictions, rows)
+        found = scorer(np.arange(len(rows))) if scorer else task.score(predictions, rows)
+        numbers = context.screen.track(range(bootstrap.RESAMPLES if scorer else 0), "resampling")
+        with context.screen.showing_bars():
+            resampled = bootstrap.replicates(scorer, len(rows), numbers) if scorer else {}
+        answers = [task.predictor.present(prediction)["prediction"] for prediction in predictions] if scorer else []
+        confusions = task.predictor.confusions(predictions, rows)
+        return Scored(scores | found, replicates | resampled, loss_names, answers, confusions)
+
+    if not predictions:
+        return Scored(scores, replicates, loss_names, [], [])
+    return job.world.on_main_without_timeout(score_predictions)
+
+
+def _losses(trainer: StepTrainer, rows: Rows) -> tuple[dict[str, float], Replicates]:
+    """Return the loss and its metrics, on all rows and on each resample."""
+    if not rows.column("items").any():
+        return {}, {}
+    evaluator = replace(trainer.evaluator, track=lambda positions, _: positions)
+    groups = np.array_split(np.random.default_rng(0).permutation(len(rows)), min(len(rows), _LOSS_GROUPS))
+    totals = [
+        evaluator.loss_sums(trainer.network, rows, np.sort(groups[number]))
+        for number in trainer.track(range(len(groups)), "computing the loss")
+    ]
+
+    def means(chosen: Any) -> dict[str, float]:
+        return means_of([totals[number] for number in chosen], trainer.job.task)
+
+    return means(range(len(totals))), bootstrap.replicates(means, len(totals))
