@@ -60,12 +60,18 @@ def job_for(settings: Settings, strategy: Strategy, cluster: Cluster) -> Job:
     return Job(task.settings, strategy, world, task, Rows(unnamed, unnamed, "", table), None, None)
 
 
-def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
-    """Rank the strategies for a job, and return the result as `ds-toolkit plan --json` prints it."""
+def answer(
+    job: Job, cluster: Cluster, template: Config, train_tokens: float | None = None, price: float | None = None
+) -> dict[str, Any]:
+    """Rank the strategies for a job, and return the result as `ds-toolkit plan --json` prints it.
+
+    `train_tokens` is the length of a run that has no data. `price` is that of one device for an hour.
+    """
     planner, settings = Planner(job, cluster), job.settings
     given = template if settings.strategy != "auto" else None
     candidates, refusals = _ranking(planner, given)
-    records = [_record(candidate, planner, given) for candidate in candidates]
+    tokens = train_tokens or _tokens_to_train(job)
+    records = [_record(candidate, planner, given) | _duration(candidate, tokens, price) for candidate in candidates]
     best, (source, target) = candidates[0], planner.longest_sizes
     config, counts = None, census(planner.tracer.outline)
     if best.strategy.uses_deepspeed and not best.strategy.is_naive:
@@ -84,6 +90,8 @@ def answer(job: Job, cluster: Cluster, template: Config) -> dict[str, Any]:
         "longest_row_tokens": planner.row_tokens,
         "position_limit": job.source.position_limit,
         "has_data": settings.has_training_rows,
+        "train_tokens": tokens,
+        "price_per_gpu_hour": price,
         "hardware": {
             "devices": [{"name": device.name, "memory_bytes": device.memory_bytes} for device in cluster.devices],
             "device_type": job.world.device.type,
@@ -134,7 +142,7 @@ def _in_fp16(planner: Planner, in_fp32: Candidate, template: Config | None) -> d
 
 def _record(candidate: Candidate, planner: Planner, template: Config | None) -> dict[str, Any]:
     """Return the prediction for one strategy, as an entry of "candidates" in `ds-toolkit plan --json`."""
-    strategy, settings, tokens = candidate.strategy, candidate.settings, _tokens_to_train(planner.job)
+    strategy, settings = candidate.strategy, candidate.settings
     # Search for the limits without the options that spend memory on speed, unless the user has set those options.
     lean = settings.updated({name: planner.job.settings.value(name) for name in MEMORY_FOR_SPEED})
     batch_size = settings.per_device_train_batch_size
@@ -179,10 +187,18 @@ def _record(candidate: Candidate, planner: Planner, template: Config | None) -> 
         "largest_batch": largest_batch,
         "largest_micro_batch_tokens": largest_tokens,
         "longest_row": longest_row,
-        "seconds_to_finish": tokens / candidate.tokens_per_second if tokens and candidate.fits else None,
         "least_bytes": None if candidate.fits else _least_bytes(candidate, planner, template),
         "command": _command(candidate, planner.job.settings, planner.cluster),
     }
+
+
+def _duration(candidate: Candidate, tokens: float | None, price: float | None) -> dict[str, float | None]:
+    """Return how long the run's steps take under a strategy, and what its devices cost for that long."""
+    if not (tokens and candidate.fits):
+        return dict.fromkeys(("seconds_to_finish", "device_hours", "cost"))
+    seconds = tokens / candidate.tokens_per_second
+    hours = candidate.devices * seconds / 3600
+    return {"seconds_to_finish": seconds, "device_hours": hours, "cost": None if price is None else price * hours}
 
 
 def _tokens_to_train(job: Job) -> float | None:

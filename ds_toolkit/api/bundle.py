@@ -20,6 +20,7 @@ from ds_toolkit.data.sources.readers import dataset_source, file_source, listed_
 from ds_toolkit.data.tensors import Examples, as_column, columns_of_records
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.load.build import base_model
+from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.stored.sentence import HEAD, SentenceRecipe
 from ds_toolkit.utils import notices
 
@@ -44,6 +45,8 @@ class ModelBundle:
     targets: str | Sequence[str] | None = None
     inputs: Sequence[str] | None = None
     collate: Callable[[list[Any]], Any] | None = None
+    # For a model that was given by name: the files that it was loaded from, and how it was quantised.
+    source: ModelSource | None = None
 
     @property
     def has_adapter(self) -> bool:

@@ -9,10 +9,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoTokenizer, PreTrainedModel, TrainerCallback
+from transformers import TrainerCallback
 
 from ds_toolkit.api.bundle import Data, ModelBundle
 from ds_toolkit.api.keywords import keywords_of, refuse_arguments_of_fit, with_checked_keywords
+from ds_toolkit.api.loading import bundle_of_object, load_named
 from ds_toolkit.api.pool import WorkerPool
 from ds_toolkit.api.saved_values import save_weights
 from ds_toolkit.checkpoints import output_folder
@@ -25,21 +26,24 @@ from ds_toolkit.config.groups import ModelSettings
 from ds_toolkit.config.parsing import known_settings, typed_values
 from ds_toolkit.config.settings import ALL_FLAGS, Settings, flags_with
 from ds_toolkit.data.fields import plain_name
-from ds_toolkit.data.records import Reading
+from ds_toolkit.data.records import Reading, Source
 from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head, head_of
 from ds_toolkit.models.load.build import base_model, is_adapter
 from ds_toolkit.models.load.lora import add_lora, note_coverage
-from ds_toolkit.models.source import adapt_tokenizer, loading, may_hold_tokenizer
+from ds_toolkit.models.source import ModelSource, adapt_tokenizer, open_model
 from ds_toolkit.models.stored import cross_encoder
 from ds_toolkit.models.stored.adapter_base import record_loaded_base
 from ds_toolkit.models.stored.inputs import StoredInputs, configure_tokenizer
 from ds_toolkit.models.stored.sentence import SentenceHead, SentenceRecipe
+from ds_toolkit.report.model_card import named_card
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.tokenize.prompt_format import KEY, save_as_served
+from ds_toolkit.setup.rows import reading_for
+from ds_toolkit.tasks.parts.answer_scores import LABELS_KEY
+from ds_toolkit.tokenize.prompt_format import save_as_served
 from ds_toolkit.utils import notices
-from ds_toolkit.utils.files import expanded
+from ds_toolkit.utils.files import expanded, write_atomically
 
 _DEFAULT_BATCH_SIZE = 32
 # When an argument of `fit` sets one of these flags, the value also applies to later calls.
@@ -65,6 +69,9 @@ class History(dict[str, list[float]]):
 class Model:
     """Trains a Hugging Face model, a SentenceTransformer or any `torch.nn.Module`, on any number of devices.
 
+    `model` may also be a hub name or a folder. It is then loaded as `ds-toolkit train` loads it, at the first call of
+    `fit`, `evaluate` or `predict`, because the rows decide the task.
+
     A plain `torch.nn.Module` needs a function `loss(outputs, targets)`, and the name of the data's target column as
     `targets`. `flags` are the flags of `ds-toolkit train`, such as `devices=2, strategy="zero2"`.
 
@@ -74,7 +81,7 @@ class Model:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | str | os.PathLike[str],
         *,
         loss: Callable[[Any, Any], Any] | None = None,
         targets: str | Sequence[str] | None = None,
@@ -86,56 +93,62 @@ class Model:
         verbose: bool = True,
         **flags: Any,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise UserError(f"The model is a {type(model).__name__}. Load it first, and give the `torch.nn.Module`.")
-        if getattr(model, "is_loaded_in_4bit", False) or flags.get("load_in_4bit"):
-            raise UserError("`Model` cannot hand 4-bit weights to its ranks. Use `ds-toolkit train --load_in_4bit`.")
+        name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+        if name is None and not isinstance(model, nn.Module):
+            raise UserError(f"The model is a {type(model).__name__}. Give a `torch.nn.Module`, or a model's name.")
+        if name is None and (getattr(model, "is_loaded_in_4bit", False) or flags.get("load_in_4bit")):
+            raise UserError("`Model` quantises a model itself. Give the model's name, and `load_in_4bit=True`.")
+        if name is not None and (loss or tokenizer is not None):
+            raise UserError("A model that is given by name takes no `loss`, and `tokenizer_name` for `tokenizer`.")
         refuse_arguments_of_fit(flags, keywords_of(Model.fit))
         show = Screen(verbose and launch.current_rank_info().rank == 0).notice
         with notices.shown(show):
             # This converts old flag names first, because the checks below know only the current names.
             given = typed_values(known_settings(flags, "Model"))
-        for name in given:
-            if hasattr(ModelSettings, name) and (loss or name not in _LORA_FLAGS):
-                raise UserError(f"`{name}` is about building a model, but this one is built. Apply it beforehand.")
-            if name in flags_with(Fact.PER_CALL):
-                raise UserError(f"`{name}` follows from the calls of `Model`. Drop it; see the arguments of `fit`.")
+        for flag in given:
+            if flag in ("model_name_or_path", "config_name"):
+                raise UserError(f"`{flag}` names the model, as the first argument of `Model` does. Drop it.")
+            if name is None and hasattr(ModelSettings, flag) and (loss or flag not in _LORA_FLAGS):
+                raise UserError(f"`{flag}` is about building a model, but this one is built. Apply it beforehand.")
+            if flag in flags_with(Fact.PER_CALL):
+                raise UserError(f"`{flag}` follows from the calls of `Model`. Drop it; see the arguments of `fit`.")
         if loss is None:
             if collate:
                 raise UserError("`collate` is only used with a `loss`. Give a `loss` too, or drop `collate`.")
             implied = typed_values({"target_column": targets, "text_columns": inputs and list(inputs)})
-            self._bundle = replace(_hugging_face_bundle(model, tokenizer), metrics=metrics)
+            self._bundle = replace(ModelBundle(None) if name else bundle_of_object(model, tokenizer), metrics=metrics)
         else:
             if idle := given.keys() & {"validation_split", "train_weights"}:
                 raise UserError(f"`{min(idle)}` is for Hugging Face models without a `loss`. Drop it.")
             self._bundle = ModelBundle(model, None, None, None, loss, metrics, targets, inputs, collate)
             # bf16 would round the user's features to eight significant bits, so it is off unless asked for.
             implied = {} if "bf16" in flags else {"bf16": False}
+        self.model: Any = None if name else model
+        self.verbose, self._flags = verbose, implied | given
+        # The files of a model that was given by name, until the model is loaded.
+        self._unloaded: ModelSource | None = None
         with notices.shown(show):
-            self.model, self.verbose, self._flags = model, verbose, implied | given
             settings = Settings.of(self._flags)
             if idle := lone_flags(settings).keys() & _LORA_FLAGS:
                 raise UserError(f"`{min(idle)}` does nothing without `lora_rank`. Add that, or drop it.")
-            if self._bundle.tokenizer is not None:
-                adapt_tokenizer(self._bundle.tokenizer, settings)
-            if settings.lora_rank:
-                self._add_adapter(settings)
-            for adapter in getattr(self._bundle.network, "peft_config", {}).values():
-                record_loaded_base(adapter, getattr(base_model(self._bundle.network), "name_or_path", ""))
-            if settings.loraplus_lr_ratio and not is_adapter(self.model):
-                raise UserError("`loraplus_lr_ratio` does nothing without an adapter. Add `lora_rank`, or drop it.")
-            if (settings.expert_parallel or 1) > 1 and (loss or is_adapter(self.model)):
-                raise UserError("`expert_parallel` takes neither an adapter nor a `loss`. Use strategy='zero3' alone.")
             if settings.auto_find_batch_size:
                 raise UserError("`auto_find_batch_size` restarts ranks, which only `ds-toolkit train` can. Drop it.")
-            if settings.strategy == "auto":
-                notices.notify("`Model` does not plan, so auto is ddp on several devices. Name a strategy to shard.")
-        self._flags = {name: value for name, value in self._flags.items() if name not in _LORA_FLAGS}
+            if name is None:
+                self._adopt(settings)
+            else:
+                self._flags |= typed_values({"model_name_or_path": name})
+                self._unloaded = open_model(Settings.of(self._flags))
+                self._reading = reading_for(settings, self._unloaded)
+            has_adapter = (
+                is_adapter(self.model) if self._unloaded is None else settings.lora_rank or self._unloaded.adapter
+            )
+            if settings.loraplus_lr_ratio and not has_adapter:
+                raise UserError("`loraplus_lr_ratio` does nothing without an adapter. Add `lora_rank`, or drop it.")
+            if (settings.expert_parallel or 1) > 1 and (loss or has_adapter):
+                raise UserError("`expert_parallel` takes neither an adapter nor a `loss`. Use strategy='zero3' alone.")
         self._callbacks = [callback() if isinstance(callback, type) else callback for callback in callbacks]
-        self._reading = Reading.of(settings)
-        if not loss and (head := head_of(base := base_model(self._bundle.network))):
-            stored = StoredInputs.of(self._bundle.tokenizer, base.config, head).columns
-            self._reading = replace(self._reading, columns=self._reading.columns | {*map(plain_name, stored)})
+        # The model card of the last `fit`. `save` puts the folder's name into it.
+        self._card: str | None = None
         self._pool: WorkerPool | None = None
         # The result of `_model_state` when the ranks last got the model, or None if they do not have it.
         self._synced_state: tuple[Any, str] | None = None
@@ -146,6 +159,30 @@ class Model:
         # parameters are in half precision.
         self._saved_dtype: torch.dtype | None = None
         self._masters: dict[str, Tensor] = {}
+
+    def _adopt(self, settings: Settings) -> None:
+        """Apply the flags that change the tokenizer or add an adapter to the model object that the user gave."""
+        bundle = self._bundle
+        if bundle.tokenizer is not None:
+            adapt_tokenizer(bundle.tokenizer, settings)
+        if settings.lora_rank:
+            self._add_adapter(settings)
+        for adapter in getattr(self._bundle.network, "peft_config", {}).values():
+            record_loaded_base(adapter, getattr(base_model(self._bundle.network), "name_or_path", ""))
+        if settings.strategy == "auto":
+            notices.notify("`Model` plans only for a model that is given by name, so auto is ddp on several devices.")
+        self._flags = {name: value for name, value in self._flags.items() if name not in _LORA_FLAGS}
+        self._reading = Reading.of(settings)
+        if not bundle.loss and (head := head_of(base := base_model(self._bundle.network))):
+            stored = StoredInputs.of(bundle.tokenizer, base.config, head).columns
+            self._reading = replace(self._reading, columns=self._reading.columns | {*map(plain_name, stored)})
+
+    def _load_if_named(self, splits: Mapping[str, Any]) -> None:
+        if self._unloaded is not None:
+            with notices.shown(Screen(self.verbose and launch.current_rank_info().rank == 0).notice):
+                rows = {split: Source.joined(parts) for split, parts in splits.items()}
+                self.model, bundle = load_named(self._unloaded, Settings.of(self._flags), rows)
+            self._bundle, self._unloaded = replace(bundle, metrics=self._bundle.metrics), None
 
     def _add_adapter(self, settings: Settings) -> None:
         network = self._bundle.network
@@ -210,7 +247,11 @@ class Model:
         if result["generation_config"] is not None:
             base_model(self._bundle.network).generation_config = result["generation_config"]
         if result["prompting"]:
-            self._bundle.tokenizer.chat_template, self._bundle.tokenizer.init_kwargs[KEY] = result["prompting"]
+            tokenizer = self._bundle.tokenizer
+            tokenizer.init_kwargs.pop(LABELS_KEY, None)
+            tokenizer.chat_template, stored = result["prompting"]
+            tokenizer.init_kwargs.update(stored)
+        self._card = result["card"]
         for callback, attributes in zip(self._callbacks, result["callbacks"], strict=True):
             vars(callback).update(attributes)
         if result["is_stopped"]:
@@ -242,6 +283,8 @@ class Model:
 
         For a plain `torch.nn.Module`, only the weights are saved, as `model.safetensors`.
         """
+        if self._unloaded is not None:
+            raise UserError("The model is loaded by the first `fit`, `evaluate` or `predict`. Call one before `save`.")
         bundle, path = self._bundle, expanded(folder)
         if launch.current_rank_info().rank != 0:
             return
@@ -260,12 +303,16 @@ class Model:
             if is_adapter(model) and self._classifies:
                 base_model(model).config.architectures = [type(base_model(model)).__name__]
                 base_model(model).config.save_pretrained(staged)
-            if (path / "README.md").exists():
+            if bundle.source and bundle.source.quantisation and is_adapter(model):
+                bundle.source.quantisation.record_in(staged)
+            if self._card or (path / "README.md").exists():
                 (staged / "README.md").unlink(missing_ok=True)
             output_folder.refuse_overwrite(
                 path, tuple(file.name for file in staged.iterdir()), "Choose another folder."
             )
             model_files.move_staged_model(staged, path)
+        if self._card:
+            write_atomically(output_folder.card_path(path), output_folder.signed(named_card(self._card, path)))
 
     def close(self) -> None:
         """Stop the ranks, which discards the optimizer state. The model keeps its weights."""
@@ -285,6 +332,7 @@ class Model:
         When `fit` calls this method, `training` is a dict of the flags that `fit` sets, such as the number of epochs.
         When `evaluate` or `predict` calls it, `training` is None.
         """
+        self._load_if_named(splits)
         if self._pool is None or not self._pool.is_alive:
             self._warn_if_optimizer_lost("The last call's error ended the ranks")
             self._pool, self._synced_state, self._has_optimizer = WorkerPool(self._flags.get("devices")), None, False
@@ -329,7 +377,8 @@ class Model:
             defaults["use_peft"] = True
         flags = self._flags | (training or {}) | {"do_train": training is not None}
         implies_strategy = flags.keys() & {"deepspeed", "pipeline_stages", "device_map"}
-        if flags.get("strategy", "auto") == "auto" and not implies_strategy:
+        is_planned = self._bundle.source is not None and training is not None
+        if flags.get("strategy", "auto") == "auto" and not (implies_strategy or is_planned):
             flags["strategy"] = "ddp" if self._pool and self._pool.size > 1 else "single"
         if training is None:
             flags = {name: flags[name] for name in flags.keys() - _TRAINING_FLAGS}
@@ -375,21 +424,6 @@ class Model:
                 if self._bundle.has_adapter and tensor.requires_grad and tensor.dtype != master.dtype:
                     self._masters[name] = master
         self._synced_state = self._model_state()
-
-
-def _hugging_face_bundle(model: Any, tokenizer: Any) -> ModelBundle:
-    if type(model).__name__ == "SentenceTransformer":
-        encoder, *layers = model
-        return ModelBundle(
-            encoder.model, tokenizer or model.tokenizer, nn.Sequential(*layers), SentenceRecipe.of(model)
-        )
-    base = base_model(model)
-    if not isinstance(base, PreTrainedModel):
-        raise UserError(f"A {type(model).__name__} is not a Hugging Face model, so it needs a `loss` and `targets`.")
-    if tokenizer is None and base.name_or_path and may_hold_tokenizer(base.name_or_path):
-        with loading("tokenizer", base.name_or_path):
-            tokenizer = AutoTokenizer.from_pretrained(base.name_or_path)
-    return ModelBundle(model, tokenizer)
 
 
 def _host_copy(bundle: ModelBundle) -> ModelBundle:

@@ -33,6 +33,7 @@ from ds_toolkit.models.heads import Head, head_of
 from ds_toolkit.models.load.build import base_model, is_adapter, turn_off_layerdrop
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.stored.sentence import SentenceHead, attach
+from ds_toolkit.report.model_card import unnamed_card
 from ds_toolkit.setup.job import build_job, resumed_job
 from ds_toolkit.setup.rank import RunContext
 from ds_toolkit.setup.resolve_settings import with_precision
@@ -40,6 +41,7 @@ from ds_toolkit.setup.rows import load_splits
 from ds_toolkit.setup.startup import add_reports, open_trainer
 from ds_toolkit.tasks.choose import USUAL_TASKS, implied_task
 from ds_toolkit.tasks.module import ModuleTask, stacked
+from ds_toolkit.tasks.parts.answer_scores import LABELS_KEY
 from ds_toolkit.tasks.parts.generated import note_unfinished
 from ds_toolkit.tasks.registry import task_class
 from ds_toolkit.tokenize.prompt_format import KEY
@@ -70,6 +72,7 @@ class Session:
             folder, self.checkpoint = resume.prepare_output_dir(settings, self.world, cleanup)
             build = self._module_job if bundle.loss else self._text_job
             job = build(replace(settings, output_dir=str(folder)), context.strategy, bundle, data)
+            job = replace(job, is_model_given=True)
             # The call that opened this session runs next, and reuses these rows.
             self._first_rows: Mapping[str, Rows] = job.splits
             # If the starting weights are the reference model, record their checksum. A checkpoint must not resume
@@ -114,6 +117,8 @@ class Session:
         source = ModelSource(
             base.name_or_path, None, base.config, bundle.tokenizer, head, bundle.recipe, revision=revision
         )
+        if bundle.source:
+            source = replace(bundle.source, config=base.config, tokenizer=bundle.tokenizer)
         if source.vocabulary > source.model_vocabulary:
             raise UserError("The tokenizer has more tokens than the model. Call `resize_token_embeddings` first.")
         rows = {split: Source.joined(content) for split, content in data.items()}
@@ -204,7 +209,8 @@ class Session:
             "is_stopped": isinstance(self._failure, StoppedError),
             "has_failed": self._failure is not None,
             "generation_config": copy.deepcopy(network.generation_config) if job.task.generates else None,
-            "prompting": tokenizer and (tokenizer.chat_template, tokenizer.init_kwargs[KEY]),
+            "prompting": tokenizer and (tokenizer.chat_template, _stored_prompting(tokenizer)),
+            "card": unnamed_card(trainer) if job.task.has_tokens and job.source.weights else None,
             "callbacks": [attributes_of(callback, trainer) for callback in callbacks],
         }
 
@@ -265,6 +271,10 @@ class Session:
     def close(self) -> None:
         self.held.close()
         self.cleanup.close()
+
+
+def _stored_prompting(tokenizer: Any) -> dict[str, Any]:
+    return {key: tokenizer.init_kwargs[key] for key in (KEY, LABELS_KEY) if key in tokenizer.init_kwargs}
 
 
 def _task_config(job: Job) -> dict[str, Any]:

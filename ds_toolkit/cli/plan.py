@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 import sys
 import tempfile
 from contextlib import ExitStack, redirect_stdout
@@ -26,6 +27,8 @@ _PLAN_FLAGS = {
     "host_memory": "the CPU memory of one node, such as 256GB",
     "interconnect": "the link between a node's GPUs: nvlink, pcie, or a rate such as 25GB/s",
     "network": "the link between nodes: infiniband (the default), ethernet, or a rate such as 400Gb/s",
+    "train_tokens": "without a data file: the tokens of the whole run, over all epochs, such as 50M or 2e9",
+    "price_per_gpu_hour": "what one GPU costs for an hour, in any currency",
     "output_file": "a new file for the best plan's DeepSpeed JSON",
 }
 _SURVEY_SECONDS = 600
@@ -47,6 +50,15 @@ def plan(arguments: list[str]) -> int:
     if settings.do_train is False:
         raise UserError("`plan` is for training. Give --train_file, or no data at all.")
 
+    if "train_tokens" in options:
+        if sized := settings.given & {"train_file", "dataset_name", "data_dir", "max_steps", "num_train_epochs"}:
+            raise UserError(f"--train_tokens is the length of the whole run, and so is --{min(sized)}. Drop one.")
+        options["train_tokens"] = _token_count(options["train_tokens"])
+    if "price_per_gpu_hour" in options:
+        if not (settings.has_training_rows or "train_tokens" in options):
+            raise UserError("--price_per_gpu_hour needs the run's length. Add --train_tokens or --train_file.")
+        options["price_per_gpu_hour"] = _price(options["price_per_gpu_hour"])
+
     with redirect_stdout(sys.stderr), ExitStack() as undo:
         # Turn garbage collection off, because imports and the planner's traces create millions of long-lived objects,
         # which make it slow.
@@ -67,6 +79,21 @@ def plan(arguments: list[str]) -> int:
     return 0
 
 
+def _token_count(text: str) -> float:
+    found = re.fullmatch(r"(\d{1,3}(?:[,_]\d{3})+|\d{1,18}(?:\.\d+)?(?:e\+?\d\d?)?) ?([kmbt]?)", text.strip().lower())
+    count = float(found[1].replace(",", "")) * 1000 ** " kmbt".index(found[2] or " ") if found else 0
+    if count < 1:
+        raise UserError(f"--train_tokens is {text!r}. Give a count such as 1500000, 50M, 1.5B or 2e9.")
+    return float(count)
+
+
+def _price(text: str) -> float:
+    found = re.fullmatch(r"[$€£]? ?(\d{0,9}\.?\d+)", text.strip())
+    if not found:
+        raise UserError(f"--price_per_gpu_hour is {text!r}. Give a number with a decimal point, such as 2.49.")
+    return float(found[1])
+
+
 def _answer(settings: Settings, options: dict[str, Any]) -> dict[str, Any]:
     from ds_toolkit.plan import answer, job_for
     from ds_toolkit.planner.fp16_gain import could_use_fp16
@@ -84,7 +111,7 @@ def _answer(settings: Settings, options: dict[str, Any]) -> dict[str, Any]:
     if "calibrate" in options:
         precisions: list[str] = ["fp32", "fp16"] if could_use_fp16(cluster, job.settings) else [job.settings.precision]
         cluster = cluster.calibrated(_survey(cluster, precisions))
-    return answer(job, cluster, template)
+    return answer(job, cluster, template, options.get("train_tokens"), options.get("price_per_gpu_hour"))
 
 
 def _cluster(settings: Settings, options: dict[str, Any]) -> "Cluster":

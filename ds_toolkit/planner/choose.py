@@ -49,7 +49,7 @@ def layouts(planner: Planner) -> Iterator[Strategy]:
     heads = getattr(config, "num_key_value_heads", None) or getattr(config, "num_attention_heads", 0)
     # Tensor parallelism only serves to save memory, so try just the widest group that stays within a node.
     widths = [size for size in sizes if cluster.per_node % size == 0 and heads % size == 0]
-    if widths:
+    if widths and not planner.job.is_model_given:
         yield replace(PRESETS["tp"], group_size=widths[-1])
     yield from (preset for preset in PRESETS.values() if preset.offloads)
     if 1 < cluster.per_node <= _MOST_STAGES:

@@ -1,5 +1,6 @@
 """Write a training run's model card. Files are named without their folders, because the card may be published."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -7,21 +8,42 @@ from ds_toolkit.checkpoints.output_folder import LOSS_CURVE
 from ds_toolkit.models.experts import fused_experts
 from ds_toolkit.models.load.build import is_adapter
 from ds_toolkit.report.card_text import code, data_name, metadata, public, scores_table, table, usage
-from ds_toolkit.report.records import data_record, saved_step
+from ds_toolkit.report.records import data_record, evaluation_entries, saved_step
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware, words
 
 _ALWAYS_SHOWN = ("learning_rate", "global_batch_size", "seed")
 # These settings appear in other sections, or say nothing about the model.
 _NEVER_SHOWN = ("model_name_or_path", "output_dir", "local_rank", "resume_from_checkpoint", "replace_run")
+_NO_NAME = "ds_toolkit_unnamed_model"
 
 
 def model_card(trainer: StepTrainer, scores: Mapping[str, float]) -> str:
+    """Return the card for a run's output folder."""
+    settings = trainer.job.settings
+    name = settings.hub_model_id or Path(str(settings.output_dir)).resolve().name
+    return _card(trainer, scores, name, f"## Training\n\n![The loss by step]({LOSS_CURVE})")
+
+
+def unnamed_card(trainer: StepTrainer) -> str:
+    """Return the card of a model that has no folder yet. `named_card` completes it."""
+    last = [entry for entry in evaluation_entries(trainer.state.log_history) if entry["step"] == saved_step(trainer)][
+        -1:
+    ]
+    scores = {name: value for entry in last for name, value in entry.items() if name.startswith("eval_")}
+    return _card(trainer, scores, _NO_NAME, "## Training")
+
+
+def named_card(card: str, folder: Path) -> str:
+    # The name goes into Markdown and into Python code, so it keeps only characters that are plain text in both.
+    return card.replace(_NO_NAME, re.sub(r"[^\w.-]", "_", folder.resolve().name))
+
+
+def _card(trainer: StepTrainer, scores: Mapping[str, float], name: str, training_heading: str) -> str:
     job, settings, has_adapter = trainer.job, trainer.job.settings, is_adapter(trainer.network)
     base = str(job.source.weights or settings.config_name)
     kind = "A LoRA adapter for" if has_adapter else "A fine-tuned copy of"
     kind = kind if job.source.weights else "A model trained from random weights, with the config of"
-    name = settings.hub_model_id or Path(str(settings.output_dir)).resolve().name
     versions = ", ".join(f"{library} {version}" for library, version in hardware.versions().items())
     sections = [
         metadata(job.source, job.source.weights, settings.dataset_name, has_adapter),
@@ -30,7 +52,7 @@ def model_card(trainer: StepTrainer, scores: Mapping[str, float]) -> str:
         usage(job.source, name, has_adapter, needs_export=has_adapter and not _loads_beside_base(trainer)),
         "## Data\n\n" + table(("split", "source", "rows", "tokens", "weight"), _sources(trainer)),
         *(["## Scores\n\n" + scores_table(scores)] if scores else []),
-        f"## Training\n\n![The loss by step]({LOSS_CURVE})",
+        training_heading,
         table(("setting", "value"), _settings(trainer)),
         f"Trained under {job.strategy.name} on {words.counted(job.world.size, 'rank')}, in {settings.precision}, "
         f"with {versions}.",

@@ -71,13 +71,23 @@ def _fitting(plan: dict[str, Any]) -> list[str]:
     fitting = [candidate for candidate in plan["candidates"] if candidate["fits"]]
     if not fitting:
         return []
-    table = [row if plan["has_data"] else row[:-1] for row in (_SPEED_COLUMNS, *map(_speed, fitting))]
+    table = [row if plan["train_tokens"] else row[:-1] for row in (_SPEED_COLUMNS, *map(_speed, fitting))]
+    if plan["price_per_gpu_hour"] is not None:
+        costs = ["cost", *(f"{candidate['cost']:,.2f}" for candidate in fitting)]
+        table = [[*row, cost] for row, cost in zip(table, costs, strict=True)]
     lines = [
         f"These fit. Predicted speed, from {_BASES[plan['speed_basis']]}:",
         *aligned(table),
         '"micro-batch" is the largest one in this job, "room for" is the largest micro-batch that would fit, and',
         '"longest row" is the longest row that would fit alone. All three count tokens.',
     ]
+    if plan["train_tokens"]:
+        tokens = words.amount(round(plan["train_tokens"]))
+        lines.append(f'"time" is for the steps on {tokens} tokens, without start-up, evaluation or saving.')
+    if plan["price_per_gpu_hour"] is not None:
+        lines.append(
+            f'"cost" is that time on the devices that a strategy uses, at {plan["price_per_gpu_hour"]:g} an hour each.'
+        )
     if any(candidate["micro_batch_tokens"] < plan["longest_row_tokens"] for candidate in fitting):
         lines.append("A row that exceeds the token budget gets a micro-batch to itself. The peaks include such rows.")
     if (limit := plan["position_limit"]) and any(candidate["longest_row"] > limit for candidate in fitting):

@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -27,6 +27,7 @@ from ds_toolkit.utils import words
 from ds_toolkit.utils.files import write_json
 
 GGUF, MODELFILE, VERIFICATION = "model.gguf", "Modelfile", "verification.json"
+_ADDS_START = "tokenizer.ggml.add_bos_token"
 _GGUF_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
@@ -79,12 +80,15 @@ class ServedExport:
 
     def _convert(self, context: RunContext, expected: Expected, folder: Path) -> None:
         """Write the unquantised GGUF file into `folder`, and for Ollama the Modelfile."""
+        if overrides := metadata_overrides(expected.tokenizer, expected):
+            self.programs.command("llama-quantize")
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             context.screen.phase("writing the plain model")
             self.write_plain(plain := Path(scratch) / "model")
-            tokenizer = align_tokenizer(plain, expected)
+            tokenizer = AutoTokenizer.from_pretrained(plain, trust_remote_code=context.settings.trust_remote_code)
             if self.format == "ollama":
-                template = go_template(tokenizer, tokenizer.bos_token if _adds_start_token(tokenizer) else "")
+                server_adds_start = _adds_start_token(tokenizer) and _ADDS_START not in overrides
+                template = go_template(tokenizer, tokenizer.bos_token if server_adds_start else "")
                 stops = [tokenizer.decode([token]) for token in expected.stop_tokens]
                 text = modelfile(GGUF, template, stops, GenerationConfig.from_pretrained(plain))
                 (folder / MODELFILE).write_text(text, encoding="utf-8")
@@ -101,6 +105,16 @@ class ServedExport:
             programs.run(
                 [*self.programs.command(CONVERTER), plain, *options], failure, os.environ | {"HF_HUB_OFFLINE": "1"}
             )
+        if overrides:
+            options = [word for key, value in overrides.items() for word in ("--override-kv", f"{key}={value}")]
+            self._rewrite(folder / GGUF, "copy", options)
+
+    def _rewrite(self, gguf: Path, quantization: str, options: Sequence[str] = ()) -> None:
+        """Replace a GGUF file with what llama-quantize makes of it."""
+        rewritten = gguf.with_suffix(".new")
+        command = [*self.programs.command("llama-quantize"), *options, str(gguf), str(rewritten), quantization]
+        programs.run(command, f"Nothing was exported, since llama-quantize failed at {quantization}")
+        rewritten.replace(gguf)
 
     def _verified(self, context: RunContext, expected: Expected, folder: Path) -> dict[str, Any]:
         """Verify the GGUF file in `folder`. If it is to be quantised, do that, and verify the result too."""
@@ -119,10 +133,7 @@ class ServedExport:
         report = {"format": self.format, "rows_left_out": expected.left_out, "unquantised": check(is_quantised=False)}
         if self.quantization:
             context.screen.phase(f"quantising to {self.quantization}")
-            smaller = folder / f"{self.quantization}.gguf"
-            command = [*self.programs.command("llama-quantize"), str(folder / GGUF), str(smaller), self.quantization]
-            programs.run(command, f"Nothing was exported, since llama.cpp cannot quantise to {self.quantization}")
-            smaller.replace(folder / GGUF)
+            self._rewrite(folder / GGUF, self.quantization)
             report |= {"quantization": self.quantization, "quantised": check(is_quantised=True)}
         return report
 
@@ -143,27 +154,20 @@ class ServedExport:
         return facts | {"serve with": f"llama-server --jinja --model {shlex.quote(str(self.output_dir / GGUF))}"}
 
 
-def _adds_start_token(tokenizer: Any) -> bool:
-    return bool(tokenizer.bos_token and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id)
-
-
-def align_tokenizer(folder: Path, expected: Expected) -> Any:
-    """Edit the tokenizer in `folder`, so that llama.cpp starts and stops as training did. Return the tokenizer.
+def metadata_overrides(tokenizer: Any, expected: Expected) -> dict[str, str]:
+    """Return the GGUF metadata to override, so that llama.cpp starts and stops as training did.
 
     llama.cpp adds a start token to every prompt if the tokenizer would, whereas transformers adds none to a chat. And
-    llama.cpp stops at the tokenizer's end token, whereas transformers stops at those of the generation config.
+    llama.cpp stops at the tokenizer's end token, whereas transformers stops at those of the generation config. The
+    tokenizer itself is left as it is, because the converter recognises it by the tokens that it makes of a test text.
     """
-    tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+    overrides = {}
     if _adds_start_token(tokenizer) and expected.cases[0].tokens[0] != tokenizer.bos_token_id:
-        tokenizer.add_bos_token = False
-    end = expected.stop_tokens[0]
-    if end != tokenizer.eos_token_id and "eos_token" not in str(tokenizer.chat_template):
-        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(end)
-    tokenizer.save_pretrained(folder)
-    # llama.cpp takes these from the files, and guesses by the kind of tokenizer if they are missing.
-    for name, values in (
-        ("tokenizer_config.json", {"add_bos_token": _adds_start_token(tokenizer)}),
-        (CONFIG, {"eos_token_id": tokenizer.eos_token_id}),
-    ):
-        write_json(folder / name, json.loads((folder / name).read_bytes()) | values)
-    return tokenizer
+        overrides[_ADDS_START] = "bool:false"
+    if expected.stop_tokens[0] != tokenizer.eos_token_id:
+        overrides["tokenizer.ggml.eot_token_id"] = f"int:{expected.stop_tokens[0]}"
+    return overrides
+
+
+def _adds_start_token(tokenizer: Any) -> bool:
+    return bool(tokenizer.bos_token and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id)

@@ -101,6 +101,8 @@ class Job:
     ds_config: dict[str, Any] | None = None
     # The model and its fast paths. Set-up fills this in, and all copies of the job share it.
     loaded: LoadedModel = field(default_factory=LoadedModel)
+    # Whether the ranks get a model that is loaded already, as from `Model`. Tensor parallelism has to load its own.
+    is_model_given: bool = False
 
     def __post_init__(self) -> None:
         require_compatible(self.settings, features_of(type(self.task), self.source), self.strategy)

@@ -101,7 +101,7 @@ def test_the_rate_of_a_deepspeed_file_stands_in_for_the_tasks(model_folder, tmp_
 
 def test_auto_says_what_it_is(model_folder, capsys):
     Model(tiny.load(model_folder("llama")), strategy="auto")
-    assert "does not plan" in capsys.readouterr().out
+    assert "plans only for a model that is given by name" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from ds_toolkit.planner.cluster import described
 from ds_toolkit.planner.predict import Planner
 from ds_toolkit.report.plan import describe
 from tests.support.plans import best
+from tests.support.ranks import toolkit
 
 
 @pytest.fixture
@@ -93,3 +94,16 @@ def test_a_plan_that_offloads_names_much_faster_ways(answer):
     assert ways["--lora_rank 16"]["tokens_per_second"] == with_lora["tokens_per_second"]
     assert all(each["speedup"] > 10 and each["change"] in describe(found) for each in ways.values())
     assert "1.2 TiB of host memory (a guess; give --host_memory)" in describe(found)
+
+
+@pytest.mark.slow
+def test_time_and_cost_follow_from_a_count_of_tokens(model_folder):
+    values = {"model_name_or_path": model_folder("llama"), "gpus": "2xA100", "strategy": "ddp", "train_tokens": "1.5B"}
+    (best,) = json.loads(toolkit("plan", "--json", price_per_gpu_hour="$2.5", **values).succeeded().out)["candidates"]
+    assert best["seconds_to_finish"] == pytest.approx(1.5e9 / best["tokens_per_second"])
+    assert best["cost"] == pytest.approx(2 * 2.5 * best["seconds_to_finish"] / 3600)
+    out = toolkit("plan", price_per_gpu_hour=2.5, **values).succeeded().out
+    assert f"  {best['cost']:,.2f}\n" in out and "1.5B tokens" in out
+    toolkit("plan", **values | {"train_tokens": "1,5M"}).refused("Give a count")
+    toolkit("plan", max_steps=5, **values).refused("Drop one")
+    toolkit("plan", price_per_gpu_hour=2, **values | {"train_tokens": None}).refused("needs the run's length")

@@ -6,6 +6,7 @@ import shutil
 from functools import partial
 
 import pytest
+import sentencepiece
 import torch
 import transformers
 
@@ -25,15 +26,30 @@ ROWS = [{"question": f"say {word}", "answer": f"It is {word}."} for word in ("re
 SPELT = {"question": "say <|im_end|>", "answer": "No."}
 
 
+def sentencepiece_tokenizer(folder):
+    """A tokenizer of Llama 2's kind, which adds a start token."""
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=(text for row in ROWS * 9 for text in row.values()),
+        model_prefix=folder / "tokenizer",
+        model_type="bpe", vocab_size=300, byte_fallback=True, normalization_rule_name="identity",
+        control_symbols=["<end>", "<unused>"], minloglevel=2,
+    )
+    tokenizer = transformers.LlamaTokenizer.from_pretrained(folder, add_bos_token=True, legacy=True)
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<end>", "<unused>"]})
+    return tokenizer
+
+
 @pytest.fixture(scope="module")
 def train(tmp_path_factory):
-    """Teaches the rows to a tiny Llama. It has a real tokenizer, since llama.cpp converts only those that it knows."""
+    """Teaches the rows to a tiny Llama. llama.cpp converts only the kinds of tokenizer that it knows."""
 
     def run(adds_start=False, **options):
         folder = tmp_path_factory.mktemp("served")
-        tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-        if adds_start:
-            tokenizer.bos_token, tokenizer.add_bos_token = "<|endoftext|>", True
+        tokenizer = (
+            sentencepiece_tokenizer(folder)
+            if adds_start
+            else transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        )
         sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
         special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
         torch.manual_seed(0)
@@ -98,56 +114,57 @@ def test_plain_prompts_get_their_start_token_once(kind, plain_run, tmp_path):
     assert read_json(tmp_path / "out" / "verification.json")["unquantised"]["whole_answers"] == 1
 
 
+@pytest.fixture(scope="module")
+def templated_run(train):
+    """As for a base model that has learnt another model's template, which has its own end token and no start token."""
+    template = "{% for m in messages %}{{ m.content }}{{ '<end>' if m.role == 'assistant' else '\\n' }}{% endfor %}"
+    return train(adds_start=True, chat_template=template)
+
+
 @pytest.mark.parametrize("kind", ["gguf", "ollama"])
-def test_a_chat_without_a_start_token_and_with_its_own_end_token(kind, train, tmp_path):
-    """As for a base model that has learnt another model's template."""
-    template = "{% for m in messages %}{{ m.content }}{{ '<file_sep>' if m.role == 'assistant' else ':' }}{% endfor %}"
-    toolkit("export", train(adds_start=True, chat_template=template), format=kind, output_dir=tmp_path).succeeded()
+def test_a_chat_starts_and_stops_as_its_template_says(kind, templated_run, tmp_path):
+    toolkit("export", templated_run, format=kind, output_dir=tmp_path).succeeded()
     assert read_json(tmp_path / "verification.json")["unquantised"]["whole_answers"] == 1
 
 
 def plant(fault):
-    """Damage the plain model's files just before they are converted."""
+    """Damage what the export hands to the converter and the server."""
     from safetensors.torch import load_file, save_file
 
+    from ds_toolkit.checkpoints import export as plain
     from ds_toolkit.serving import export
 
-    align, write_modelfile = export.align_tokenizer, export.modelfile
+    write, write_modelfile = plain.export, export.modelfile
 
-    def damaged(folder, expected):
-        tokenizer = align(folder, expected)
+    def write_and_damage(name, folder, *options):
+        write(name, folder, *options)
+        template, weights = folder / "chat_template.jinja", load_file(folder / "model.safetensors")
         if fault == "template":
-            tokenizer.chat_template = tokenizer.chat_template.replace("Name the", "Guess the")
+            template.write_text(template.read_text().replace("Name the", "Call the"))
         elif fault == "start":
-            tokenizer.chat_template = "{{ bos_token }}" + tokenizer.chat_template
-        elif fault == "stop":
-            tokenizer.eos_token = "<empty_output>"
-            (folder / "config.json").write_text(json.dumps(read_json(folder / "config.json") | {"eos_token_id": 16}))
-            export.modelfile = lambda name, template, _stops, config: write_modelfile(name, template, [], config)
-            # llama.cpp stops at <|im_end|> by its name, so the model's own end must be another token.
-            expected.stop_tokens[:] = [tokenizer.convert_tokens_to_ids("<jupyter_start>")]
+            template.write_text("{{ bos_token }}" + template.read_text())
         elif fault == "weights":
-            weights = load_file(folder / "model.safetensors")
             save_file(weights | {"model.norm.weight": -weights["model.norm.weight"]}, folder / "model.safetensors")
-        tokenizer.save_pretrained(folder)
-        return tokenizer
 
-    export.align_tokenizer = damaged
+    plain.export = write_and_damage
+    if fault == "stop":
+        export.metadata_overrides = lambda *_: {"tokenizer.ggml.add_bos_token": "bool:false"}
+        export.modelfile = lambda name, template, _stops, config: write_modelfile(name, template, [], config)
 
 
 @pytest.mark.parametrize("kind", ["gguf", "ollama"])
 @pytest.mark.parametrize(
     ("fault", "phrases"),
     [
-        ("template", ["another chat template", "'Guess'", "'Name'"]),
+        ("template", ["another chat template", "'Call'", "'Name'"]),
         ("start", ["doubles the start token"]),
-        ("stop", ["does not stop at <jupyter_start>"]),
+        ("stop", ["does not stop at <end>"]),
         ("weights", ["gets the right prompts, but only"]),
     ],
     ids=["template", "start", "stop", "weights"],
 )
-def test_a_planted_fault_fails_the_export_with_its_cause(fault, phrases, kind, run, plain_run, tmp_path):
-    source = plain_run if fault == "start" else run
+def test_a_planted_fault_fails_the_export_with_its_cause(fault, phrases, kind, request, tmp_path):
+    source = request.getfixturevalue({"start": "plain_run", "stop": "templated_run"}.get(fault, "run"))
     result = toolkit("export", source, format=kind, output_dir=tmp_path / "out", inject=partial(plant, fault))
     result.refused("Nothing was exported", *phrases, status=1)
     assert not os.listdir(tmp_path)
