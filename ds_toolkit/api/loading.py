@@ -42,6 +42,8 @@ def load_named(source: ModelSource, settings: Settings, splits: dict[str, Source
     device = hardware.CPU if settings.use_cpu else next(iter(hardware.visible_gpus()), hardware.CPU)
     settings = replace(settings.with_precision(hardware.has_fast_bf16(device)), do_train=True)
     task = choose_task(source, settings, splits.get("train"), splits)
+    if task.head is Head.CLASSIFIER and source.head is not Head.CLASSIFIER and "train" not in splits:
+        raise UserError(f"{settings.model_name} has no trained classifier head. Call `fit` first.")
     if task.head is Head.NONE:
         if settings.lora_rank or source.adapter or source.quantisation:
             raise UserError(

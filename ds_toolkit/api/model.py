@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -123,7 +123,7 @@ class Model:
             self._bundle = ModelBundle(model, None, None, None, loss, metrics, targets, inputs, collate)
             # bf16 would round the user's features to eight significant bits, so it is off unless asked for.
             implied = {} if "bf16" in flags else {"bf16": False}
-        self.model: Any = None if name else model
+        self.model = cast(Any, None if name else model)
         self.verbose, self._flags = verbose, implied | given
         # The files of a model that was given by name, until the model is loaded.
         self._unloaded: ModelSource | None = None

@@ -22,6 +22,11 @@ _QUANTIZATIONS = (
     *("q3_k_l", "q3_k_m", "q3_k_s", "q2_k"),
 )
 _VERIFIED_ROWS = 20
+# Only the rows' prompts are needed. These tasks read them from a run's data, and load no second model.
+_READING_TASKS: dict[str, dict[str, Any]] = {
+    **{task: {"task": "orpo"} for task in ("dpo", "simpo", "orpo")},
+    "grpo": {"task": "grpo", "reward_funcs": ["regex:."]},
+}
 
 
 def _parser() -> Parser:
@@ -109,11 +114,8 @@ def _export_for_server(name: str, folder: Path, flags: dict[str, Any], write_pla
     programs = Programs(expanded(flags["llama_cpp_dir"]) if flags["llama_cpp_dir"] else None)
     served = ServedExport(flags["format"], flags["quantization"], folder, programs, write_plain)
     served.require_programs()
-    rows = (
-        {"validation_file": flags["validation_file"]}
-        if flags["validation_file"]
-        else EarlierRun.at(name).any_rows_flags()
-    )
+    run = EarlierRun.at(name)
+    rows = {"validation_file": flags["validation_file"]} if flags["validation_file"] else run.any_rows_flags()
     if not rows:
         raise UserError(
             f"The server is verified on the model's own rows, and {name} has no run.json that names them. Give "
@@ -122,6 +124,8 @@ def _export_for_server(name: str, folder: Path, flags: dict[str, Any], write_pla
     count = _VERIFIED_ROWS if flags["max_eval_samples"] is None else flags["max_eval_samples"]
     values = {"model_name_or_path": name, "trust_remote_code": flags["trust_remote_code"], "task": "causal_lm"}
     values |= {"max_eval_samples": count, "sample_rows": "random", "devices": 1}
+    if not flags["validation_file"]:
+        values |= _READING_TASKS.get(run.settings.get("task", ""), {})
     # Leave through the `with` blocks, which end the server and delete the unfinished files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with init_rank(defaults.complete(Settings.of(values | rows), trains=False)) as context:

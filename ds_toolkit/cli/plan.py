@@ -52,7 +52,7 @@ def plan(arguments: list[str]) -> int:
 
     if "train_tokens" in options:
         if sized := settings.given & {"train_file", "dataset_name", "data_dir", "max_steps", "num_train_epochs"}:
-            raise UserError(f"--train_tokens is the length of the whole run, and so is --{min(sized)}. Drop one.")
+            raise UserError(f"--train_tokens and --{min(sized)} both decide the run's length. Drop one.")
         options["train_tokens"] = _token_count(options["train_tokens"])
     if "price_per_gpu_hour" in options:
         if not (settings.has_training_rows or "train_tokens" in options):
@@ -90,7 +90,7 @@ def _token_count(text: str) -> float:
 def _price(text: str) -> float:
     found = re.fullmatch(r"[$€£]? ?(\d{0,9}\.?\d+)", text.strip())
     if not found:
-        raise UserError(f"--price_per_gpu_hour is {text!r}. Give a number with a decimal point, such as 2.49.")
+        raise UserError(f"--price_per_gpu_hour is {text!r}. Give a number such as 2 or 2.49.")
     return float(found[1])
 
 

@@ -7,26 +7,29 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack, redirect_stdout
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import xxhash
+
 from ds_toolkit.checkpoints import output_folder
 from ds_toolkit.cli.flags import Parser, named_task, read_flags, settings_from, settings_parser
 from ds_toolkit.config import defaults
-from ds_toolkit.config.settings import Settings
+from ds_toolkit.config.settings import Settings, listed
 from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.sweep.space import Space, as_arguments, split_arguments
 from ds_toolkit.utils import notices
-from ds_toolkit.utils.files import expanded
+from ds_toolkit.utils.files import checksum, existing_paths, expanded
 
 if TYPE_CHECKING:
     from ds_toolkit.sweep.sweep import Sweep
 
 # The rates to try if no flag is searched: half a decade apart. An adapter needs about ten times a whole model's rate,
-# and preference training and GRPO need far lower rates than supervised training.
+# and preference training and GRPO need far lower rates than supervised training. So a sweep starts with some of them.
 _RATES = ("1e-7", "3e-7", "1e-6", "3e-6", "1e-5", "3e-5", "1e-4", "3e-4", "1e-3", "3e-3", "1e-2", "3e-2")
 _RATE_COUNT, _LOW_RATE_TASKS = 7, ("dpo", "kto", "orpo", "simpo", "grpo")
 _TRIALS_IN_A_RANGE, _EVALUATIONS, _COMPARED_TRIALS = 10, 8, 3
@@ -36,6 +39,7 @@ _FOR_COMPARE = (
     *("devices", "use_cpu", "bf16", "fp16", "trust_remote_code", "metrics", "max_eval_samples", "sample_rows"),
     *("generation_max_length", "generation_num_beams", "per_device_eval_batch_size", "prediction_loss_only"),
     *("predict_with_generate", "max_length", "long_rows", "seed", "data_seed"),
+    *("strategy", "deepspeed", "load_in_4bit"),
 )
 
 
@@ -55,18 +59,20 @@ def sweep(arguments: list[str]) -> int:
     # Check each value now, so that a mistake does not wait for its trial.
     for choice in space.corners():
         with notices.held():
-            settings = settings_from(dict(flags) | choice)
-            _require_sweepable(defaults.complete(settings, trains=True))
+            settings = settings_from(deepcopy(flags) | choice)
+            _require_sweepable(defaults.complete(settings, trains=True), space)
     require_extra("optuna", "sweep", "`sweep`")
     from ds_toolkit.sweep.sweep import Sweep
 
-    space = space if space.flags else _learning_rates(settings)
+    first_rates = [] if space.flags else _learning_rates(settings)
+    space = space if space.flags else Space({"learning_rate": list(_RATES)})
     metric = settings.value("metric_for_best_model") or ("reward" if settings.value("reward_funcs") else "loss")
     is_greater = settings.value("greater_is_better")
     if is_greater is None:
         is_greater = not metric.endswith(("loss", "no_label"))
     shared = _for_every_trial(shared, settings)
-    planned = Sweep(Path(), space, shared, metric.removeprefix("eval_"), is_greater, settings.seed)
+    inputs = _inputs_checksum(settings, space)
+    planned = Sweep(Path(), space, shared, inputs, metric.removeprefix("eval_"), is_greater, settings.seed, first_rates)
     # Leave through the `with` blocks, which let the running trial save a checkpoint.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with ExitStack() as cleanup:
@@ -82,7 +88,12 @@ def sweep(arguments: list[str]) -> int:
     return 0
 
 
-def _require_sweepable(settings: Settings) -> None:
+def _require_sweepable(settings: Settings, space: Space) -> None:
+    deciding = space.flags.keys() & {"max_train_samples", *(["seed"] if settings.data_seed is None else [])}
+    if settings.validation_split and deciding:
+        raise UserError(
+            f"With --validation_split, each --{min(deciding)} would hold out other rows. Give --validation_file."
+        )
     if launch.current_rank_info().size > 1:
         raise UserError("`sweep` starts each trial's ranks itself. Run it without a launcher, and give --devices.")
     if given := [name for name in _OF_ONE_RUN if settings.value(name)]:
@@ -95,7 +106,18 @@ def _require_sweepable(settings: Settings) -> None:
         )
 
 
-def _learning_rates(settings: Settings) -> Space:
+def _inputs_checksum(settings: Settings, space: Space) -> str:
+    """Return a checksum of the flags that all trials share, including those of a settings file, and of the data."""
+    shared = sorted(settings.given - {"output_dir", *space.flags})
+    digest = xxhash.xxh3_128(repr([(name, settings.value(name)) for name in shared]).encode())
+    for flag in ("train_file", "validation_file", "data_dir"):
+        for path in (path for name in listed(getattr(settings, flag)) for path in existing_paths(name, f"--{flag}")):
+            for file in sorted(filter(Path.is_file, (path, *path.rglob("*")))):
+                digest.update(checksum(file).encode())
+    return digest.hexdigest()
+
+
+def _learning_rates(settings: Settings) -> list[str]:
     if "learning_rate" in settings.given:
         raise UserError(
             "There is nothing to search. Give a flag several values or a range, such as --learning_rate 1e-5..1e-3, or "
@@ -103,7 +125,7 @@ def _learning_rates(settings: Settings) -> Space:
         )
     is_low = settings.task in _LOW_RATE_TASKS or settings.value("reward_funcs")
     first = (0 if is_low else 3) + (2 if settings.lora_rank else 0)
-    return Space({"learning_rate": list(_RATES[first : first + _RATE_COUNT])})
+    return list(_RATES[first : first + _RATE_COUNT])
 
 
 def _trial_count(given: int | None, space: Space) -> int:
@@ -121,11 +143,15 @@ def _for_every_trial(shared: list[str], settings: Settings) -> list[str]:
             next(words)
         elif name not in ("__trials", "__output_dir", "__json"):
             kept.append(word)
-    if "eval_strategy" not in settings.given:
-        kept.append("--eval_strategy=steps")
-        if "eval_steps" not in settings.given:
-            kept.append(f"--eval_steps={1 / _EVALUATIONS}")
-    return kept
+    if "eval_strategy" in settings.given:
+        return kept
+    # The best model is loaded from a checkpoint, so checkpoints and evaluations must then fall on the same steps.
+    keeps_best = settings.value("load_best_model_at_end") or settings.early_stopping_patience
+    if keeps_best and settings.value("save_strategy") == "epoch":
+        return [*kept, "--eval_strategy=epoch"]
+    every = settings.value("eval_steps") or (keeps_best and settings.value("save_steps")) or 1 / _EVALUATIONS
+    unset = {"eval_steps", *(["save_steps"] if keeps_best else [])} - settings.given
+    return [*kept, "--eval_strategy=steps", *(f"--{name}={every}" for name in sorted(unset))]
 
 
 def _default_folder(planned: "Sweep") -> Path:
@@ -137,7 +163,7 @@ def _default_folder(planned: "Sweep") -> Path:
 def _carry_out(planned: "Sweep", count: int, settings: Settings, screen: Screen) -> dict[str, Any]:
     folder = planned.folder
     planned.load()
-    screen.facts({"sweep": f"{count} trials in {folder}, ranked by {planned.metric} on the validation rows"})
+    screen.facts({"sweep": f"the trials are in {folder}, and are ranked by {planned.metric} on the validation rows"})
     try:
         planned.run(count, screen)
     except UserError:
@@ -154,10 +180,11 @@ def _carry_out(planned: "Sweep", count: int, settings: Settings, screen: Screen)
     page = _compare(planned, settings)
     screen.say()
     screen.facts({"best": f"{folder / best.folder}, also as {link}", "command": command})
-    for name, values in planned.space.flags.items():
-        is_ordered = isinstance(values, list) and len(values) > 2 and name == "learning_rate"
-        if is_ordered and best.values[name] in (min(values, key=float), max(values, key=float)):  # type: ignore[arg-type]
-            notices.notify(f"The best --{name} is at the end of those that were tried. A better one may lie beyond it.")
+    rates = sorted(float(trial.values["learning_rate"]) for trial in planned.trials if "learning_rate" in trial.values)
+    if len(set(rates)) > 2 and float(best.values["learning_rate"]) in (rates[0], rates[-1]):
+        notices.notify(
+            "The best learning rate is the lowest or the highest that was tried. A better one may lie beyond."
+        )
     return planned.record(best=str(folder / best.folder), command=command, page=page)
 
 

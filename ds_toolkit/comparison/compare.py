@@ -23,6 +23,7 @@ from ds_toolkit.setup.job import build_job
 from ds_toolkit.setup.rank import RunContext
 from ds_toolkit.setup.rows import Sources
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
+from ds_toolkit.tasks.registry import task_class
 from ds_toolkit.train.job import Job
 from ds_toolkit.utils.files import expanded, write_json
 from ds_toolkit.utils.notices import notify
@@ -84,11 +85,12 @@ def _locked_folder(output_dir: str | None, cleanup: ExitStack) -> Path:
 
 def _entrants(context: RunContext, runs: list[EarlierRun], with_base: bool) -> list[Entrant]:
     """Tokenise the rows for each model, so that a mistake shows before any weights load. Base models come first."""
-    settings, sources = _with_rows(context, runs[0])
+    settings, sources = _with_rows(context, runs)
+    settings = _with_task(settings, runs[0])
 
     def entrant(label: str, run: EarlierRun, is_base: bool, **flags: Any) -> Entrant:
         own = settings.updated({"model_name_or_path": run.name, "do_eval": True} | flags)
-        if own.predict_with_generate is None and not own.prediction_loss_only and open_model(own).head.generates:
+        if own.predict_with_generate is None and not own.prediction_loss_only and _can_generate(own):
             own = replace(own, predict_with_generate=True)
         return Entrant(label, run, is_base, build_job(own, context.strategy, context.world, sources))
 
@@ -109,11 +111,26 @@ def _entrants(context: RunContext, runs: list[EarlierRun], with_base: bool) -> l
         entrant(label, EarlierRun(name, {}), True, tokenizer_name=model.run.name, task=model.job.settings.task)
         for label, (name, model) in zip(numbered_repeats(["base"] * len(bases)), bases.items(), strict=True)
     ]
-    if len(untrained) + len(trained) < 2:
-        raise UserError(
-            f"There is nothing to compare {runs[0].name} with. Name another run or model, or use `evaluate`."
-        )
     return untrained + trained
+
+
+def _with_task(settings: Settings, first: EarlierRun) -> Settings:
+    """Return the settings with the first run's task and its flags, unless the user has named a task."""
+    flags = {} if settings.task else first.task_flags()
+    if flags.get("task") == "distillation":
+        # The student is scored on the rows' own answers, which needs no teacher.
+        flags = {"task": "causal_lm"}
+    if flags.get("task") in ("dpo", "kto"):
+        flags = {"reference_model": first.settings["model_name_or_path"]} | flags
+    return settings.with_defaults(flags)
+
+
+def _can_generate(settings: Settings) -> bool:
+    """Whether the task that will score this model takes --predict_with_generate."""
+    if settings.task:
+        return "predict_with_generate" in task_class(settings.task).flags_class.accepts
+    source = open_model(settings, with_tokenizer=False)
+    return source.head.generates and not (source.is_encoder or settings.value("reward_funcs"))
 
 
 def _why_not_scored(base_name: str, trained: Entrant) -> str | None:
@@ -130,12 +147,17 @@ def _why_not_scored(base_name: str, trained: Entrant) -> str | None:
     return "it has no trained head for this task" if lacks_head or has_other_classes else None
 
 
-def _with_rows(context: RunContext, first: EarlierRun) -> tuple[Settings, Sources | None]:
+def _with_rows(context: RunContext, runs: list[EarlierRun]) -> tuple[Settings, Sources | None]:
     """Return settings that name the rows, or the rows themselves. The default is the first run's validation rows."""
-    settings = context.settings
+    settings, first = context.settings, runs[0]
     if settings.validation_file or settings.dataset_name or settings.data_dir:
         return settings, None
     if first.settings.get("validation_split"):
+        if others := [run.name for run in runs[1:] if run.may_have_trained_on(first)]:
+            raise UserError(
+                f"{others[0]} was trained on rows that {first.name} held out, so those would favour it. Give rows that "
+                "neither was trained on as --validation_file."
+            )
         return settings, {"validation": [first.held_out_source(context)]}
     if flags := first.validation_flags():
         return settings.with_defaults(flags), None
@@ -158,7 +180,7 @@ def _require_same_rows(entrants: list[Entrant]) -> None:
                 "split or left out. Add --long_rows cut, and a --max_length that all models take."
             )
         if other.rows.digest() != first.rows.digest():
-            notify(f"{other.label} gets other tokens than {first.label}: each has its own tokenizer and prompt format.")
+            notify(f"{other.label} and {first.label} differ in their tokenizer or prompt format. Each gets its own.")
 
 
 def _results(entrants: list[Entrant], scored: list[Scored]) -> dict[str, Any]:

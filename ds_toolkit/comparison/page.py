@@ -40,7 +40,7 @@ def write_page(
         settings=report.settings_table(results),
         confusions=words.confusions,
         curves=dict(_curves(runs)),
-        rows=[*_disagreements(job, answers)] if all(answers) else None,
+        rows=[*_disagreements(job, answers)] if len(answers) > 1 and all(answers) else None,
         nonce=secrets.token_hex(16),
     )
     # A lone surrogate, such as half of an emoji, has no encoding in UTF-8.
@@ -57,7 +57,7 @@ def _disagreements(job: Job, answers: list[list[Any]]) -> Iterator[dict[str, Any
     """Yield the rows on which at least two models give different answers."""
     rows = job.validation
     assert rows is not None
-    for index, ((fields, example), *given) in enumerate(zip(rows.examples(), *answers, strict=True)):
+    for index, ((fields, example), *given) in enumerate(zip(rows.raw_examples(), *answers, strict=True)):
         if any(answer != given[0] for answer in given):
             (row,) = rows.take([index])
             target = job.task.encoder.target_of(row)
@@ -78,7 +78,10 @@ def _curves(runs: dict[str, EarlierRun]) -> Iterator[tuple[str, str]]:
         axes = figure.subplots()
         for number, (label, entries) in enumerate(logs.items()):
             if points := [(entry["step"], entry[key]) for entry in entries if entry.get(key) is not None]:
-                style = {"color": _COLOURS[number % len(_COLOURS)], "marker": "o" if len(points) < 30 else ""}
+                style: dict[str, Any] = {
+                    "color": _COLOURS[number % len(_COLOURS)],
+                    "marker": "o" if len(points) < 30 else "",
+                }
                 axes.plot(*zip(*points, strict=True), markersize=4, label=" " + label.replace("$", r"\$"), **style)
         if axes.lines:
             axes.legend(frameon=False)

@@ -8,6 +8,13 @@ from ds_toolkit.utils import words
 from ds_toolkit.utils.text import aligned
 
 Results = dict[str, Any]
+# Of any other score, such as a user's own, it is not known which way is better.
+_LOWER_IS_BETTER = ("loss", "no_label")
+_HIGHER_IS_BETTER = (
+    *("accuracy", "mean_token_accuracy", "f1", "f1_micro", "auc", "spearman", "pearson"),
+    *("rouge1", "rouge2", "rougeL", "bleu", "exact_match", "final_number"),
+    *("reward", "rewards/accuracies", "rewards/margins"),
+)
 
 
 class Difference(NamedTuple):
@@ -16,11 +23,7 @@ class Difference(NamedTuple):
     score: str
     value: str
     interval: str
-    verdict: Literal["better", "worse", "unclear", ""]
-
-
-def lower_is_better(score: str) -> bool:
-    return score.endswith(("loss", "no_label"))
+    verdict: Literal["better", "worse", "higher", "lower", "unclear", ""]
 
 
 def score_table(results: Results) -> list[list[str]]:
@@ -62,7 +65,9 @@ def _difference(found: dict[str, Any]) -> Difference:
     shown = f"{low:+.{digits}f} to {high:+.{digits}f}"
     if low <= 0 <= high:
         return Difference(name, value, shown, "unclear")
-    return Difference(name, value, shown, "better" if (high < 0) == lower_is_better(name) else "worse")
+    if name not in (*_LOWER_IS_BETTER, *_HIGHER_IS_BETTER):
+        return Difference(name, value, shown, "lower" if high < 0 else "higher")
+    return Difference(name, value, shown, "better" if (high < 0) == (name in _LOWER_IS_BETTER) else "worse")
 
 
 def describe(results: Results) -> str:

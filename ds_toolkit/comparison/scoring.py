@@ -1,5 +1,6 @@
 """Load one model, and score it on the rows and on their resamples."""
 
+import json
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,9 +10,11 @@ import numpy as np
 from ds_toolkit.comparison import bootstrap
 from ds_toolkit.comparison.bootstrap import Replicates
 from ds_toolkit.data.rows import Rows
+from ds_toolkit.metrics.scorer import Scorer, mean_scorer
+from ds_toolkit.rl.rewards import RewardInput
 from ds_toolkit.setup.rank import RunContext
 from ds_toolkit.setup.startup import open_for_inference
-from ds_toolkit.tasks.parts.generated import note_unfinished
+from ds_toolkit.tasks.parts.generated import Generated, note_unfinished
 from ds_toolkit.train.evaluation.metric_sums import means_of
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.trainer import StepTrainer
@@ -39,22 +42,32 @@ def score_model(context: RunContext, job: Job) -> Scored:
     """Score the job's model on its validation rows. All ranks call this together."""
     rows, task = job.validation, job.task
     assert rows is not None
-    predicts = bool(job.settings.predict_with_generate) if task.generates else bool(task.score_names)
-    if task.generates and rows.distinct("reference") == [None] and not job.settings.metrics:
-        predicts = False
+    predicts = bool(task.score_names)
+    if task.generates and not task.sampling:
+        # A document has no prompt to answer.
+        has_prompts = task.source.config.is_encoder_decoder or rows.column("prompt_size").max() > 1
+        predicts = predicts and has_prompts
     with ExitStack() as cleanup:
         trainer = open_for_inference(context, job, cleanup)
         cleanup.enter_context(context.screen.showing_bars())
         trainer.reference.complete(trainer.job, [rows])
         with trainer.inferring():
             verify_lengths(trainer.job, [rows])
-            scores, replicates = _losses(trainer, rows) if task.has_loss_pass else ({}, {})
+            scores, replicates = _losses(trainer, rows) if task.has_loss_pass and not task.sampling else ({}, {})
             predictions = trainer.evaluator.predictions(rows) if predicts else []
     loss_names = tuple(scores)
 
+    scorer: Scorer | None = None
+
+    def make_scorer() -> None:
+        # This runs on the main thread, which a user's function may need for signals.
+        nonlocal scorer
+        scorer = (
+            _reward_scorer(trainer, predictions, rows) if task.sampling else task.predictor.scorer(predictions, rows)
+        )
+
     def score_predictions() -> Scored:
         note_unfinished(predictions)
-        scorer = task.predictor.scorer(predictions, rows)
         found = scorer(np.arange(len(rows))) if scorer else task.score(predictions, rows)
         numbers = context.screen.track(range(bootstrap.RESAMPLES if scorer else 0), "resampling")
         with context.screen.showing_bars():
@@ -65,7 +78,22 @@ def score_model(context: RunContext, job: Job) -> Scored:
 
     if not predictions:
         return Scored(scores, replicates, loss_names, [], [])
+    job.world.on_main(make_scorer)
     return job.world.on_main_without_timeout(score_predictions)
+
+
+def _reward_scorer(trainer: StepTrainer, predictions: list[Generated], rows: Rows) -> Scorer:
+    """Return a scorer of the rewards that GRPO's functions give to the greedy answers."""
+    task = trainer.job.task
+    assert task.sampling
+    rewards, inputs = task.sampling.rewards, []
+    for index, (record, (text, _)) in enumerate(zip(rows.values("record"), predictions, strict=True)):
+        tokens = task.encoder.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        inputs.append(RewardInput(rows.place_of(index), json.loads(record), [text], [tokens]))
+    values = np.array([verdict.rewards[0] for verdict in rewards.score(inputs, trainer.state)])
+    total = np.where(np.isnan(values).all(axis=1), np.nan, np.nansum(values * rewards.weights, axis=1))
+    by_function = {f"rewards/{name}": column for name, column in zip(rewards.names, values.T, strict=True)}
+    return mean_scorer({"reward": total} | by_function)
 
 
 def _losses(trainer: StepTrainer, rows: Rows) -> tuple[dict[str, float], Replicates]:

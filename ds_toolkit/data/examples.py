@@ -149,9 +149,17 @@ def tokens_in(fields: Fields, has_labels: bool) -> Tokens:
     return Tokens(ids, integers_in(fields, "labels") if has_labels else None, mask, types)
 
 
+def unwrapped(example: Example) -> Example:
+    """Return the text, pair or chat inside an example for preference training or GRPO."""
+    match example:
+        case Preference(inner) | Judged(inner) | Prompted(inner):
+            return inner
+    return example
+
+
 def question_of(example: Example) -> str:
     """Return the text that an example asks about, such as a chat's last question. It is "" for token ids."""
-    match as_prompt(example.chosen if isinstance(example, Preference) else example):
+    match as_prompt(unwrapped(example)):
         case Chat(messages):
             return str(messages[-1]["content"])
         case Pair(source):

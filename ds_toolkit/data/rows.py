@@ -144,7 +144,7 @@ class Rows:
         is_used = np.bincount(self.column("number")) > 0
         return compress(islice(self.source.scan(), len(is_used)), is_used)
 
-    def examples(self) -> Iterator[tuple[Fields, Example]]:
+    def raw_examples(self) -> Iterator[tuple[Fields, Example]]:
         """Yield each row's raw columns, and the example that they give. The pieces of a document yield the same."""
         for part in self.each_source:
             repeats = np.unique(part.column("number"), return_counts=True)[1]

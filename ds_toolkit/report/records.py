@@ -132,6 +132,7 @@ def data_record(rows: Rows) -> dict[str, Any]:
         "images": int((rows.sequences.branches[rows.sequences.images.sequences] == 0).sum()),
         "shape": rows.schema.description,
         "rows": len(rows),
+        "checksum": rows.raw_digest(),
         "rows_cut": int((cut > 0).sum()),
         "rows_too_long": rows.too_long,
         "rows_skipped": rows.skipped.count,

@@ -86,8 +86,8 @@ class Rewards:
         self.functions = [function for _, function in found]
         if self._are_metrics and self.models:
             raise UserError("--metrics takes no reward model. Give FILE.py:FUNCTION, final_number or regex:PATTERN.")
-        if self._are_metrics and (taken := [name for name in self.names if name in _BUILT_IN_SCORES or "rows" in name]):
-            raise UserError(f"--metrics has a function {taken[0]}, and evaluation uses that name itself. Rename it.")
+        if self._are_metrics and (taken := [name for name in self.names if _is_taken(name)]):
+            raise UserError(f"--metrics has a function {taken[0]}, and that name is kept for evaluation. Rename it.")
 
     @property
     def models(self) -> list[RewardModel]:
@@ -132,6 +132,11 @@ class Rewards:
                     result = _result_of(task, self.timeout)
                 call.store(result)
         return verdicts
+
+
+def _is_taken(name: str) -> bool:
+    """Whether evaluation has a score of this name. A name that ends in "rows" would be read as a count of rows."""
+    return name in _BUILT_IN_SCORES or name.endswith("rows")
 
 
 @cache

@@ -88,6 +88,15 @@ def _replies(client: Client, model_name: str, job: Job, rows: Rows, screen: Scre
     """Ask for each row's answer, with as many requests at a time as an evaluation batch has rows."""
     questions = list(questions_of(rows, job.settings))
 
+    for index, question in enumerate(questions):
+        if question.tools or not question.messages:
+            kind = (
+                "has tools, and a server returns tool calls apart from the text" if question.tools else "is a document"
+            )
+            raise UserError(
+                f"{rows.place_of(index)} {kind}. --server scores answers in text: give questions, or drop it."
+            )
+
     def ask(index: int, question: Question) -> Reply:
         try:
             return client.ask(question, job.task.generator.max_new_tokens, model=model_name)
@@ -100,11 +109,7 @@ def _replies(client: Client, model_name: str, job: Job, rows: Rows, screen: Scre
         coming = pool.map(ask, range(len(questions)), questions)
         replies = [next(coming) for _ in screen.track(range(len(questions)), "asking the server")]
     lengths = rows.column("prompt_size").tolist()
-    differing = [
-        index
-        for index, (question, reply) in enumerate(zip(questions, replies, strict=True))
-        if question.messages and reply.prompt_length not in (None, lengths[index])
-    ]
+    differing = [index for index, reply in enumerate(replies) if reply.prompt_length not in (None, lengths[index])]
     if differing:
         first = differing[0]
         notify(

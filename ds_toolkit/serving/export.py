@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from accelerate.utils.memory import clear_device_cache
 from transformers import AutoTokenizer, GenerationConfig
 
 from ds_toolkit.checkpoints.export import require_empty
@@ -16,6 +17,7 @@ from ds_toolkit.checkpoints.output_folder import CHOOSE_ANOTHER, CONFIG
 from ds_toolkit.checkpoints.store import partial_path, staging
 from ds_toolkit.checkpoints.tensor_files import sync
 from ds_toolkit.errors import UserError, explaining_os_errors
+from ds_toolkit.models.source import open_model
 from ds_toolkit.serving import programs, servers
 from ds_toolkit.serving.modelfile import go_template, modelfile
 from ds_toolkit.serving.programs import CONVERTER, Programs
@@ -62,6 +64,7 @@ class ServedExport:
         ):
             self._convert(context, expected, staged)
             expected = expected.answered(context, job)
+            clear_device_cache(garbage_collection=True)
             try:
                 report = self._verified(context, expected, staged)
             except ExportMismatchError as error:
@@ -73,9 +76,13 @@ class ServedExport:
         return report
 
     def _job(self, context: RunContext) -> Job:
+        refusal = UserError(f"--format {self.format} takes a decoder that writes text from text. Drop --format.")
+        source = open_model(context.settings, with_tokenizer=False)
+        if not source.head.generates or source.is_encoder or source.config.is_encoder_decoder:
+            raise refusal
         job = build_job(context.settings, context.strategy, context.world)
-        if not job.task.generates or job.source.config.is_encoder_decoder or job.source.processor:
-            raise UserError(f"--format {self.format} takes a decoder that writes text from text. Drop --format.")
+        if job.source.processor:
+            raise refusal
         return job
 
     def _convert(self, context: RunContext, expected: Expected, folder: Path) -> None:
@@ -89,7 +96,7 @@ class ServedExport:
             if self.format == "ollama":
                 server_adds_start = _adds_start_token(tokenizer) and _ADDS_START not in overrides
                 template = go_template(tokenizer, tokenizer.bos_token if server_adds_start else "")
-                stops = [tokenizer.decode([token]) for token in expected.stop_tokens]
+                stops = [expected.tokenizer.decode([token]) for token in expected.stop_tokens]
                 text = modelfile(GGUF, template, stops, GenerationConfig.from_pretrained(plain))
                 (folder / MODELFILE).write_text(text, encoding="utf-8")
             context.screen.phase("converting to GGUF")
@@ -130,7 +137,11 @@ class ServedExport:
                     "bytes": (folder / GGUF).stat().st_size
                 }
 
-        report = {"format": self.format, "rows_left_out": expected.left_out, "unquantised": check(is_quantised=False)}
+        report: dict[str, Any] = {
+            "format": self.format,
+            "rows_left_out": expected.left_out,
+            "unquantised": check(is_quantised=False),
+        }
         if self.quantization:
             context.screen.phase(f"quantising to {self.quantization}")
             self._rewrite(folder / GGUF, self.quantization)
@@ -141,13 +152,15 @@ class ServedExport:
         rows = words.counted(report["unquantised"]["rows"], "row")
         facts = {"verified": f"on {rows}, the server makes the same prompt tokens, and stops at the turn's end"}
         if count := report["rows_left_out"]:
-            facts["left out"] = f"{words.counted(count, 'row')} that spell a control token or are too long"
+            facts["left out"] = (
+                f"{words.counted(count, 'row')}: too long, or with a token such as <|im_end|> in the text"
+            )
         for label, key in (("unquantised", "unquantised"), (self.quantization, "quantised")):
             if label:
                 found = report[key]
                 facts[label] = (
                     f"{found['whole_answers']:.0%} of the answers and {found['next_tokens']:.1%} of the next tokens "
-                    f"are the trained model's; {words.size(found['bytes'])}"
+                    f"match the trained model's; {words.size(found['bytes'])}"
                 )
         if self.format == "ollama":
             return facts | {"serve with": f"ollama create NAME -f {shlex.quote(str(self.output_dir / MODELFILE))}"}

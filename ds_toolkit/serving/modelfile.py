@@ -33,7 +33,7 @@ def _around_turns(tokenizer: Any, roles: tuple[str, ...]) -> list[str] | None:
 
 
 def _literal(text: str) -> str:
-    """Return a Go template's action that writes `text`. It has no quotes inside, which could end the Modelfile's."""
+    """Return a Go template's action that writes `text`. Quotes are escaped, since three would end the template."""
     content = json.dumps(text, ensure_ascii=False)[1:-1].replace('\\"', "\\u0022")
     return f'{{{{ "{content}" }}}}' if text else ""
 

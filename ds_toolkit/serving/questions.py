@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.data.examples import Chat, Example, Pair, Preference, Text, as_prompt
+from ds_toolkit.data.examples import Chat, Example, Pair, Text, as_prompt, unwrapped
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.data.schemas.chats import IMAGE_FILES, IS_LEARNT
 from ds_toolkit.errors import UserError
@@ -34,15 +34,13 @@ def questions_of(rows: Rows, settings: Settings) -> Iterator[Question]:
     The system prompt and the prefix that the model was trained with are left out, because the model's saved template
     adds them. They are kept if the user gave their flags to this command.
     """
-    for index, (_, example) in enumerate(rows.examples()):
-        if (question := _question(example, settings)) is None:
+    for index, (_, example) in enumerate(rows.raw_examples()):
+        if (question := _question(unwrapped(example), settings)) is None:
             raise UserError(f"{rows.place_of(index)} is token ids or has images, and a server takes text. Give text.")
         yield question
 
 
 def _question(example: Example, settings: Settings) -> Question | None:
-    if isinstance(example, Preference):
-        example = example.chosen
     if isinstance(example, Text):
         return Question([], text=example.text[:_OPENING_CHARACTERS].rstrip())
     prompt, prefix = as_prompt(example), settings.source_prefix

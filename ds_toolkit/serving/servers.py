@@ -48,6 +48,9 @@ class LlamaServer:
         return bool(self.client.call("/completion", forced)["stop_type"] == "eos")
 
     def ask(self, question: Question, max_tokens: int) -> Reply:
+        if question.tools:
+            # A chat request would return a tool call as parsed fields, and not as the text that the model wrote.
+            question = Question([], text=self.client.call("/apply-template", question.as_request())["prompt"])
         return self.client.ask(question, max_tokens, repeat_penalty=1)
 
 
@@ -75,7 +78,7 @@ class Ollama:
         if end not in tokens:
             return tokens
         tokens = tokens[: len(tokens) - tokens[::-1].index(end) - 1]
-        # The context lacks a start token that Ollama adds by itself, but the count of the prompt's tokens has it.
+        # Ollama may add a start token. It leaves that out of the context, but counts it in prompt_eval_count.
         added: int = reply["prompt_eval_count"] - len(tokens) - 1
         return [self.tokenizer.bos_token_id] * added + tokens
 

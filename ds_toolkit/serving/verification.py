@@ -14,6 +14,7 @@ from ds_toolkit.serving.servers import Server
 from ds_toolkit.setup.rank import RunContext
 from ds_toolkit.setup.startup import open_for_inference
 from ds_toolkit.tasks.parts.generated import Generated
+from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tokenize.decoder import DecoderEncoder
 from ds_toolkit.tokenize.delimiters import LITERAL_CONTROL_TOKEN
 from ds_toolkit.train.job import Job
@@ -22,7 +23,7 @@ ANSWER_TOKENS = 48
 # Without quantisation, a server differs from the toolkit only where rounding decides between two tokens. It fails the
 # check if it differs at this share of the compared positions, and in at least this many rows.
 _MOST_DISAGREEMENT, _LEAST_DIFFERING_ROWS = 0.2, 4
-_SHOWN_TOKENS = 8
+_SHOWN_TOKENS, _SHOWN_DIFFERENCES = 8, 3
 
 
 class ExportMismatchError(ToolkitError):
@@ -66,8 +67,8 @@ class Expected:
                 cases.append(Case(rows.place_of(index), question, row["input_ids"][: row["prompt_size"]]))
         if not cases:
             raise UserError(
-                f"Each chosen row of {rows.source.name} spells a control token or is too long, so none can verify the "
-                "export. Give other rows with --validation_file."
+                f"Each chosen row of {rows.source.name} is too long, or has a control token such as <|im_end|> in its "
+                "text, so none can verify the export. Give other rows with --validation_file."
             )
         return cls(tokenizer, cases, len(rows) - len(cases), encoder.stop_tokens or [tokenizer.eos_token_id], [])
 
@@ -76,7 +77,8 @@ class Expected:
         config = GenerationConfig(do_sample=False, num_beams=1, repetition_penalty=1.0, no_repeat_ngram_size=0)
         answers: list[Generated] = []
         with ExitStack() as cleanup:
-            trainer = open_for_inference(context, job, cleanup)
+            # A copy of the job holds the loaded model, so that its memory is free for the server.
+            trainer = open_for_inference(context, replace(job, loaded=LoadedModel()), cleanup)
             with trainer.inferring():
                 # One row at a time, as the server gets them.
                 for index in context.screen.track(range(len(self.cases)), "answering with the trained model"):
@@ -120,7 +122,10 @@ def verify(server: Server, expected: Expected, screen: Screen, is_quantised: boo
             f"model's. For {first['row']} it answers {first['server']!r}, and the model {first['model']!r}. llama.cpp "
             "may not compute this architecture rightly: update it, or serve the plain export."
         )
-    return result
+    for found in differing[:_SHOWN_DIFFERENCES]:
+        screen.facts({"differs": f"{found['row']}: {found['server']!r} for the model's {found['model']!r}"})
+    # The result is saved with the model, which users share. So it has neither their text nor their paths.
+    return result | {"differences": len(differing)}
 
 
 def require_same_prompt(server_name: str, case: Case, found: list[int], tokenizer: Any) -> None:
@@ -151,7 +156,7 @@ def require_same_prompt(server_name: str, case: Case, found: list[int], tokenize
 def agreement(expected: Expected, answers: list[Generated]) -> dict[str, Any]:
     """Return the share of whole answers and of next tokens on which a server agrees with the model.
 
-    Next tokens are compared for as long as both have the same text behind them: up to each answer's first difference.
+    Next tokens are compared up to each answer's first difference, after which the two continue different texts.
     """
     same_tokens, differences = 0, []
     for case, wanted, found in zip(expected.cases, expected.answers, answers, strict=True):

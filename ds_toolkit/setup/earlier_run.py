@@ -7,9 +7,12 @@ from typing import Any
 from ds_toolkit.checkpoints.finished import stored_record
 from ds_toolkit.checkpoints.store import is_checkpoint
 from ds_toolkit.config.settings import FLAGS, Settings, listed
+from ds_toolkit.config.task_flags import BUILT_IN_TASKS, flags_of_task
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.sources.readers import listed_source
 from ds_toolkit.errors import UserError
+from ds_toolkit.models.source import open_model
+from ds_toolkit.report.records import data_record
 from ds_toolkit.setup.job import build_job
 from ds_toolkit.setup.rank import RunContext
 from ds_toolkit.utils import notices
@@ -22,10 +25,7 @@ _READING = (
 )
 _DATASETS = ("data_dir", "dataset_name", "dataset_config_name", "dataset_train_split", "dataset_test_split")
 # The flags that decide which rows --validation_split holds out.
-_HOLDING_OUT = (
-    *("train_file", "validation_split", "max_train_samples", "max_eval_samples", "sample_rows", "seed", "data_seed"),
-    "task",
-)
+_HOLDING_OUT = ("validation_split", "max_train_samples", "sample_rows", "seed", "data_seed")
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,27 @@ class EarlierRun:
         values = self.settings
         return {name: values[name] for name in names if values.get(name) not in (None, FLAGS[name].default)}
 
+    def task_flags(self) -> dict[str, Any]:
+        """Return the run's --task and that task's own flags, such as --beta, or {} if the run is not known."""
+        task, values = self.settings.get("task"), self.settings
+        if task not in BUILT_IN_TASKS:
+            return {}
+        declared = flags_of_task(task).items()
+        return {"task": task} | {
+            name: values[name] for name, flag in declared if values.get(name) not in (None, flag.default)
+        }
+
+    def may_have_trained_on(self, held_out_by: "EarlierRun") -> bool:
+        """Return whether this run trained on the files from which the other held rows out, and held out others."""
+        files = ("train_file", *_DATASETS[:3])
+        has_same_files = bool(self.record) and self.flags(*files) == held_out_by.flags(*files)
+        return has_same_files and self._holding_out() != held_out_by._holding_out()
+
+    def _holding_out(self) -> dict[str, Any]:
+        flags = self.flags(*_HOLDING_OUT)
+        seed = flags.pop("seed", FLAGS["seed"].default)
+        return {"data_seed": seed} | flags
+
     def validation_flags(self) -> dict[str, Any]:
         """Return the flags that evaluate on the run's own validation files, or {} if it had none."""
         if "validation" not in self.record.get("data", {}) or self.settings.get("validation_split"):
@@ -70,14 +91,28 @@ class EarlierRun:
 
     def held_out_source(self, context: RunContext) -> Source:
         """Return the rows that the run held out with --validation_split. All ranks call this together."""
-        flags = self._existing(self.flags(*_HOLDING_OUT, *_DATASETS, *_READING))
-        flags |= {"model_name_or_path": self.name, "do_train": True, "do_eval": True, "global_batch_size": 1}
+        names = (
+            *_HOLDING_OUT,
+            *_DATASETS,
+            *_READING,
+            "train_file",
+            "max_eval_samples",
+            "long_rows",
+            "max_length",
+            "global_batch_size",
+        )
+        flags = self._existing(self.flags(*names)) | self.task_flags()
+        flags |= {"model_name_or_path": self.name, "trust_remote_code": context.settings.trust_remote_code}
+        # run.json has the model's own limit as max_length if the flag was not given.
+        if flags.get("max_length") == open_model(Settings.of(flags), with_tokenizer=False).position_limit:
+            flags.pop("max_length", None)
         with notices.held():
-            settings = Settings.of(flags | {"trust_remote_code": context.settings.trust_remote_code})
+            settings = Settings.of(flags | {"do_train": True, "do_eval": True})
             job = build_job(settings, context.strategy, context.world)
         assert job.validation is not None
-        recorded = self.record["data"]
-        if (len(job.rows), len(job.validation)) != (recorded["train"]["rows"], recorded["validation"]["rows"]):
+        recorded, found = self.record["data"]["validation"], data_record(job.validation)
+        # The run.json of an earlier release has no checksum.
+        if any(recorded[key] != found[key] for key in recorded.keys() & {"rows", "checksum"}):
             raise UserError(
                 f"{job.rows.source.name} has changed since {self.name} was trained, so its held-out rows cannot be "
                 "found again. Give --validation_file."

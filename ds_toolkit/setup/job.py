@@ -73,6 +73,11 @@ def build_job(
         )
     settings = with_packed_batch(task.settings, rows.get("train"), task.encoder.usual_length)
     note_known_overflow(task, world)
+    if settings.metrics and not ("test" in rows or ("validation" in rows and settings.predict_with_generate)):
+        raise UserError(
+            "--metrics scores generated answers, and this run generates none. Give --validation_file without "
+            "--predict_with_generate false, or drop --metrics."
+        )
     _check_best_metric(settings, task, rows.get("validation"))
     if len(set(world.gather(tuple(split_rows.fingerprint for split_rows in rows.values())))) > 1:
         raise UserError("The machines read different rows or tokenizers from the same paths. Give all the same files.")

@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any, get_origin
 
 from ds_toolkit.config.facts import plain_type
+from ds_toolkit.config.legacy_flags import LEGACY_FLAGS
 from ds_toolkit.config.settings import flags_for
 from ds_toolkit.config.settings_file import SUFFIXES
 from ds_toolkit.errors import UserError
@@ -89,6 +90,9 @@ def split_arguments(arguments: list[str], task: str | None) -> tuple[Space, list
     for flag, *values in groups[1:]:
         spelt, has_value, attached = flag.partition("=")
         name, values = spelt[2:].replace("-", "_"), [attached, *values] if has_value else values
+        current = LEGACY_FLAGS[name].name if name in LEGACY_FLAGS and len(values) > 1 else None
+        if current in declarations and get_origin(plain_type(declarations[current].type)) is not list:
+            raise UserError(f"--{name} stands for --{current}. To search it, write --{current}.")
         kind = plain_type(declarations[name].type) if name in declarations else list
         # A settings file may follow a flag's one value.
         is_file_last = (

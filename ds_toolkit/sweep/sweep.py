@@ -43,16 +43,21 @@ class Sweep:
     space: Space
     # The arguments of `train` that all trials share.
     shared: list[str]
+    # A checksum of those flags' values and of the data, which may change while the arguments stay the same.
+    inputs: str
     metric: str
     greater_is_better: bool
     seed: int
+    # If the user has searched no flag: the learning rates to start with, out of the space's longer list.
+    first_rates: list[str]
     trials: list[TrialRecord] = field(default_factory=list)
 
     def _definition(self) -> dict[str, Any]:
         searched = {
             name: values if isinstance(values, list) else asdict(values) for name, values in self.space.flags.items()
         }
-        return {"format_version": FORMAT_VERSION, "arguments": self.shared, "searched": searched, "metric": self.metric}
+        trials = {"arguments": self.shared, "inputs": self.inputs, "searched": searched, "metric": self.metric}
+        return {"format_version": FORMAT_VERSION} | trials
 
     def is_in(self, folder: Path) -> bool:
         """Return whether `folder` holds this very sweep, finished or not."""
@@ -68,8 +73,8 @@ class Sweep:
             self.trials = [TrialRecord(**trial) for trial in json.loads((self.folder / RECORD).read_bytes())["trials"]]
         elif (self.folder / RECORD).exists():
             raise UserError(
-                f"{self.folder} holds a sweep with other flags, which {RECORD} there lists. Repeat those flags to go "
-                "on with it, or choose another --output_dir."
+                f"{self.folder} holds a sweep with other flags or data. To go on with it, give it the same as before. "
+                "Otherwise choose another --output_dir."
             )
         elif any(path.name != ".lock" for path in self.folder.iterdir()):
             raise UserError(f"{self.folder} is not empty, and holds no sweep. Choose another --output_dir.")
@@ -86,23 +91,24 @@ class Sweep:
         return sorted(done, key=lambda trial: trial.score or 0, reverse=self.greater_is_better)
 
     def run(self, count: int, screen: Screen) -> None:
-        """Run trials until there are `count`."""
-        search, grid = Search(self.space, self.greater_is_better, self.seed), self.space.grid
-        # With fewer trials than combinations, the sampler chooses among the listed values.
-        planned = grid if grid and len(grid) <= count else None
+        """Run trials until there are `count`, or until nothing is left to try. Failed trials are tried again."""
+        search = Search(self.space, self.greater_is_better, self.seed)
         for number in range(max(count, len(self.trials))):
             if number < len(self.trials):
                 trial = self.trials[number]
                 _, is_hopeless = search.begin(trial.values)
+            elif (untried := self._untried()) == []:
+                break
             else:
-                untried = [choice for choice in grid or [] if all(choice != trial.values for trial in self.trials)]
-                values, is_hopeless = search.begin(untried[0] if planned else None)
-                if grid and values not in untried:
+                # With fewer trials than combinations, the sampler chooses among the listed values.
+                is_in_order = untried and (self.first_rates or len(untried) <= count - number)
+                values, is_hopeless = search.begin(untried[0] if untried and is_in_order else None)
+                if untried and values not in untried:
                     search.end("failed", None)
                     values, is_hopeless = search.begin(untried[0])
                 self.trials.append(trial := TrialRecord(f"trial-{number + 1}", values))
             screen.facts({trial.folder: " ".join(f"--{name} {word}" for name, word in trial.values.items())})
-            if trial.status == "running":
+            if trial.status in ("running", "failed"):
                 self.record()
                 self._train(trial, is_hopeless, screen)
                 self.record()
@@ -112,8 +118,21 @@ class Sweep:
             search.end(trial.status, trial.score)
             screen.facts({"": self._outcome(trial)})
         if not self.finished():
-            cause = next((trial.error for trial in self.trials if trial.error), "Its score was not finite.")
+            cause = next((trial.error for trial in self.trials if trial.error), "Their scores were not finite.")
             raise ToolkitError(f"No trial has finished. {cause}")
+
+    def _untried(self) -> list[Choice] | None:
+        """Return the combinations that are left, in the order in which to try them. Return None for a range."""
+        choices = self.space.grid
+        if self.first_rates:
+            choices, rates = Space({"learning_rate": self.first_rates}).grid or [], self.space.flags["learning_rate"]
+            assert isinstance(rates, list)
+            # If the best rate so far is at an end of those, the search goes on beyond that end.
+            for best in self.finished()[:1]:
+                place = rates.index(best.values["learning_rate"])
+                choices += [{"learning_rate": rate} for rate in rates[max(0, place - 1) : place + 2]]
+        tried = [trial.values for trial in self.trials]
+        return None if choices is None else [choice for choice in choices if choice not in tried]
 
     def _train(self, record: TrialRecord, is_hopeless: Callable[[float], bool], screen: Screen) -> None:
         trial, record.curve = Trial(self.folder / record.folder, [*self.shared, *as_arguments(record.values)]), []
@@ -138,11 +157,11 @@ class Sweep:
             return is_hopeless(score) and (evaluation["step"] < evaluation["max_steps"] or record.score is None)
 
         record.status = trial.run(judge)
+        record.error = trial.last_error() if record.status == "failed" else None
         if record.status == "finished":
             note(trial.final_scores())
-        else:
+        elif record.status == "stopped":
             trial.delete_checkpoints()
-            record.error = trial.last_error() if record.status == "failed" else None
 
     def _outcome(self, trial: TrialRecord) -> str:
         if trial.status == "failed":

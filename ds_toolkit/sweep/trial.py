@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ds_toolkit.checkpoints.output_folder import EVALUATION, EVALUATIONS, RUN
-from ds_toolkit.errors import StoppedError, ToolkitError, UserError, shortened
+from ds_toolkit.errors import StoppedError, UserError, shortened
 
 Status = Literal["finished", "stopped", "failed"]
 _POLL_SECONDS = 0.2
@@ -95,9 +95,10 @@ class Trial:
     def _status_after(self, exit_status: int) -> Status:
         if exit_status == UserError.exit_status:
             raise UserError(self.last_error())
-        if exit_status < 0:
-            name = signal.Signals(-exit_status).name
-            raise ToolkitError(f"{self.folder.name} was ended by {name}. Run the same command again to go on.")
+        if exit_status < 0 or exit_status == 128 + signal.SIGKILL:
+            with self.log.open("a") as log:
+                log.write("\nerror: It was killed, which usually means that the host ran out of memory.\n")
+            return "failed"
         if exit_status > 128:
             raise StoppedError(
                 f"{self.folder.name} was stopped. Run the same command again to go on.", exit_status - 128

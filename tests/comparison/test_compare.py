@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -91,13 +92,48 @@ def test_classifiers_are_compared_without_their_headless_base(model_folder, tmp_
     assert low <= found["difference"] <= high
 
 
+PAIRS = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "no"} for row in ROWS]
+TASKS = {
+    "dpo": (PAIRS, {"beta": 0.5}, "rewards/margins"),
+    "orpo": (PAIRS, {"task": "orpo"}, "rewards/margins"),
+    "kto": ([row | {"label": bool(number % 2)} for number, row in enumerate(ROWS)], {"task": "kto"}, "loss"),
+    "grpo": (ROWS, {"reward_funcs": "regex:e", "max_completion_length": 4, "num_generations": 2}, "reward"),
+    "documents": ([{"text": f"{number} " * 40} for number in range(12)], {"max_length": 32}, "loss"),
+    "embedding": (encoders.text_rows("anchor", "positive"), {}, "loss"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("task", TASKS)
+def test_a_run_of_any_task_is_compared_with_its_base(task, model_folder, tmp_path):
+    rows, values, score = TASKS[task]
+    values = values | {"model_name_or_path": model_folder("bert" if task == "embedding" else "llama"), "max_steps": 3}
+    values |= {"train_file": write_lines(tmp_path / "rows.jsonl", rows), "validation_split": 4, "learning_rate": 1e-3}
+    toolkit("train", output_dir=tmp_path / "run", **values).succeeded()
+    options = {"output_dir": tmp_path / "out", "max_length": values.get("max_length")}
+    results = json.loads(toolkit("compare", tmp_path / "run", "--json", **options).succeeded().out)
+    base, run = (model["scores"] for model in results["models"])
+    assert difference(results, "run", "base", score)["difference"] == run[score] - base[score]
+    assert task != "documents" or "bleu" not in run
+    # GRPO's own evaluation samples, and KTO's baseline comes from the rows that are evaluated together.
+    if task not in ("grpo", "kto"):
+        assert run[score] == pytest.approx(read_json(tmp_path / "run" / "eval_results.json")[f"eval_{score}"], rel=1e-3)
+
+
 @pytest.mark.slow
 def test_mistakes_are_refused_before_any_weights_load(runs, model_folder, tmp_path):
     def refused(phrase, *words, **values):
         toolkit("compare", *words, inject=fault_injection.forbid_loading, **values).refused(phrase)
 
     refused("named twice", runs[0], runs[0])
-    refused("nothing to compare", runs[0], "--no_base")
+    other = shutil.copytree(runs[1], tmp_path / "other")
+    record = read_json(other / "run.json")
+    (other / "run.json").write_text(json.dumps(record | {"settings": record["settings"] | {"seed": 1}}))
+    refused("was trained on rows that", runs[0], other)
+    record["data"]["validation"]["checksum"] = "of other rows"
+    (other / "run.json").write_text(json.dumps(record))
+    refused("has changed since", other)
     refused("had no validation rows", model_folder("llama"), runs[0])
     (tmp_path / "comparison.html").touch()
     refused("stays untouched", *runs, output_dir=tmp_path)

@@ -28,6 +28,7 @@ EARLIER = {
     "checkpoints": [
         "ds-toolkit train --config_name tiny.json --train_file tokens.jsonl --max_steps 500 --output_dir runs/mine"
     ],
+    "comparing": ["ds-toolkit train --train_file train.jsonl --max_steps 1 --output_dir runs/mine"],
     "generation": ["ds-toolkit train --train_file train.jsonl --max_steps 1 --output_dir runs/mine"],
     "training": ["ds-toolkit train --train_file train.jsonl --max_steps 1 --output_dir runs/mine"],
 }
@@ -61,6 +62,10 @@ def write_files(data, page, folder):
     }.items():
         write(name, rows)
 
+    for name, rows in (("train.csv", alpaca[:8]), ("held_out.csv", alpaca[8:10])):
+        pd.DataFrame({"question": row["instruction"], "answer": row["output"]} for row in rows).to_csv(
+            folder / name, index=False
+        )
     intents, tests = (pd.read_csv(data / f"banking77_{split}.csv") for split in ("train", "test"))
     intents.sample(66, random_state=0).to_csv(folder / "banking77_train.csv", index=False)
     tests.sample(16, random_state=0).to_csv(folder / "banking77_test.csv", index=False)

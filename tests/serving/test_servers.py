@@ -31,8 +31,12 @@ def sentencepiece_tokenizer(folder):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=(text for row in ROWS * 9 for text in row.values()),
         model_prefix=folder / "tokenizer",
-        model_type="bpe", vocab_size=300, byte_fallback=True, normalization_rule_name="identity",
-        control_symbols=["<end>", "<unused>"], minloglevel=2,
+        model_type="bpe",
+        vocab_size=300,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        control_symbols=["<end>", "<unused>"],
+        minloglevel=2,
     )
     tokenizer = transformers.LlamaTokenizer.from_pretrained(folder, add_bos_token=True, legacy=True)
     tokenizer.add_special_tokens({"extra_special_tokens": ["<end>", "<unused>"]})
@@ -125,6 +129,17 @@ def templated_run(train):
 def test_a_chat_starts_and_stops_as_its_template_says(kind, templated_run, tmp_path):
     toolkit("export", templated_run, format=kind, output_dir=tmp_path).succeeded()
     assert read_json(tmp_path / "verification.json")["unquantised"]["whole_answers"] == 1
+
+
+@pytest.mark.parametrize("task", ["dpo", "grpo"])
+def test_a_later_stage_is_verified_on_its_own_rows(task, run, tmp_path):
+    answers = {"dpo": {"chosen": "Yes.", "rejected": "No."}, "grpo": {}}[task]
+    file = write_lines(tmp_path / "rows.jsonl", [{"prompt": row["question"]} | answers for row in ROWS])
+    values = {"reward_funcs": "regex:red", "max_completion_length": 4, "num_generations": 2} if task == "grpo" else {}
+    values |= {"model_name_or_path": run, "train_file": file, "max_steps": 1, "lora_rank": 2}
+    toolkit("train", output_dir=tmp_path / "run", **values).succeeded()
+    toolkit("export", tmp_path / "run", format="gguf", output_dir=tmp_path / "out").succeeded()
+    assert read_json(tmp_path / "out" / "verification.json")["unquantised"]["whole_answers"] == 1
 
 
 def plant(fault):

@@ -7,6 +7,7 @@ import pytest
 from ds_toolkit.errors import UserError
 from ds_toolkit.sweep.search import Search
 from ds_toolkit.sweep.space import Range, Space, split_arguments
+from ds_toolkit.sweep.sweep import Sweep, TrialRecord
 from tests.support import reference, tiny
 from tests.support.ranks import all_end, flags, read_json, shell, started, toolkit, wait_for
 
@@ -65,6 +66,8 @@ def test_a_search_that_is_played_again_draws_the_same_values():
         ({"learning_rate": [1e-3, "fast"]}, "fast"),
         ({"learning_rate": 1e-3}, "nothing to search"),
         ({"validation_split": None}, "--validation_file or --validation_split"),
+        ({"seed": [1, 2]}, "would hold out other rows"),
+        ({"lora_r": [1, 2]}, "write --lora_rank"),
         ({"trials": 0}, "at least 1"),
     ],
 )
@@ -103,4 +106,13 @@ def test_a_killed_sweep_goes_on_and_its_best_model_equals_a_plain_run(job, tmp_p
     toolkit("train", *plain, output_dir=tmp_path / "plain").succeeded()
     found, expected = (reference.weights(tiny.load(path)) for path in (folder / "best", tmp_path / "plain"))
     assert reference.distance(found, expected) < reference.TOLERANCE
-    shell(*command, "--seed", 1).refused("a sweep with other flags")
+    values["train_file"].write_text(values["train_file"].read_text() * 2)
+    shell(*command).refused("a sweep with other flags or data")
+
+
+def test_the_search_for_a_rate_goes_on_beyond_its_best_end(tmp_path):
+    rates = ["1", "2", "3", "4", "5", "6"]
+    sweep = Sweep(tmp_path, Space({"learning_rate": rates}), [], "", "loss", False, 0, first_rates=rates[:3])
+    while untried := sweep._untried():
+        sweep.trials.append(TrialRecord("", untried[0], "finished", score=abs(int(untried[0]["learning_rate"]) - 4)))
+    assert [trial.values["learning_rate"] for trial in sweep.trials] == ["2", "1", "3", "4", "5"]

@@ -27,7 +27,8 @@ def loading_with_one_exchange() -> Iterator[None]:
     """
     from deepspeed import comm, zero
 
-    shard, load = zero.Init._zero_init_param, modeling_utils._load_state_dict_into_zero3_model  # type: ignore[attr-defined]
+    shard = zero.Init._zero_init_param
+    load: Any = modeling_utils._load_state_dict_into_zero3_model
 
     def shard_without_broadcast(*arguments: Any) -> None:
         with patched(comm, "broadcast", _skipped):

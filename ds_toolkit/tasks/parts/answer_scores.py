@@ -55,7 +55,7 @@ class AnswerScores:
 
     def _prepare_functions(self, rows: Rows) -> None:
         """Read the rows' columns now, since the file may change later. Try the functions, so that they fail early."""
-        for key, (fields, example) in zip(_keys(rows), rows.examples(), strict=True):
+        for key, (fields, example) in zip(_keys(rows), rows.raw_examples(), strict=True):
             prompt = as_prompt(example)
             turns = prompt.messages if isinstance(prompt, Chat) and not prompt.is_from_pair else None
             self._records[key] = {"prompt": turns or question_of(example), "turns": turns, "columns": fields}
