@@ -9,6 +9,8 @@ from ds_toolkit.metrics.scorer import Scorer
 
 RESAMPLES = 1000
 CONFIDENCE = 0.95
+# The resamples of fewer rows are so alike that any difference would look certain.
+_LEAST_ROWS = 5
 # For each score, its value on each resample. It is NaN where the score is undefined, as AUC is on a single class.
 Replicates = dict[str, NDArray[np.float64]]
 
@@ -16,6 +18,8 @@ Replicates = dict[str, NDArray[np.float64]]
 def replicates(scorer: Scorer, count: int, numbers: Iterable[int] = range(RESAMPLES)) -> Replicates:
     """Score resamples of `count` rows. A resample depends only on its number and on `count`, which pairs the models."""
     found: Replicates = {}
+    if count < _LEAST_ROWS:
+        return found
     for number in numbers:
         indices = np.sort(np.random.default_rng(number).integers(count, size=count))
         for name, value in scorer(indices).items():

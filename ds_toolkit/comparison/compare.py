@@ -25,6 +25,7 @@ from ds_toolkit.setup.rows import Sources
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.registry import task_class
 from ds_toolkit.train.job import Job
+from ds_toolkit.utils import notices
 from ds_toolkit.utils.files import expanded, write_json
 from ds_toolkit.utils.notices import notify
 from ds_toolkit.utils.text import numbered_repeats
@@ -55,7 +56,11 @@ def compare(context: RunContext, names: list[str], with_base: bool) -> dict[str,
     screen, world = context.screen, context.world
     with ExitStack() as cleanup:
         screen.phase("reading the data")
-        entrants = _entrants(context, [EarlierRun.at(name) for name in names], with_base)
+        with notices.held() as collected:
+            entrants = _entrants(context, [EarlierRun.at(name) for name in names], with_base)
+        # Each model reads the same rows, and so has mostly the same notices.
+        for notice in dict.fromkeys(collected):
+            notify(notice)
         _require_same_rows(entrants)
         folder = world.on_main(lambda: _locked_folder(context.settings.output_dir, cleanup))
         scored = []

@@ -61,7 +61,8 @@ def _difference(found: dict[str, Any]) -> Difference:
     value = f"{found['difference']:+.{digits}f}"
     if found["interval"] is None:
         return Difference(name, value, "", "")
-    low, high = found["interval"]
+    # Judge the interval as it is shown, so that "+0.00 to +0.00" is never called better.
+    low, high = (round(end, digits) for end in found["interval"])
     shown = f"{low:+.{digits}f} to {high:+.{digits}f}"
     if low <= 0 <= high:
         return Difference(name, value, shown, "unclear")

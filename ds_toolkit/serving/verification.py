@@ -122,8 +122,11 @@ def verify(server: Server, expected: Expected, screen: Screen, is_quantised: boo
             f"model's. For {first['row']} it answers {first['server']!r}, and the model {first['model']!r}. llama.cpp "
             "may not compute this architecture rightly: update it, or serve the plain export."
         )
+    stage = "quantised" if is_quantised else "unquantised"
     for found in differing[:_SHOWN_DIFFERENCES]:
-        screen.facts({"differs": f"{found['row']}: {found['server']!r} for the model's {found['model']!r}"})
+        screen.facts(
+            {"differs": f"{found['row']}: the {stage} export says {found['server']!r}, the model {found['model']!r}"}
+        )
     # The result is saved with the model, which users share. So it has neither their text nor their paths.
     return result | {"differences": len(differing)}
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ds_toolkit.comparison import bootstrap
+from ds_toolkit.comparison import bootstrap, report
 from ds_toolkit.metrics.scorer import mean_scorer
 from tests.support import browser, encoders, fault_injection
 from tests.support.ranks import exhaustive, read_json, toolkit, write_lines
@@ -21,6 +21,14 @@ def test_the_interval_equals_scipys_paired_bootstrap():
     found = bootstrap.interval(*(bootstrap.replicates(mean_scorer({"x": each}), 400)["x"] for each in (first, second)))
     expected = stats.bootstrap((first - second,), np.mean, method="percentile", rng=0).confidence_interval
     assert found == pytest.approx(tuple(expected), abs=0.02)
+
+
+def test_no_verdict_rests_on_a_few_rows_or_on_digits_that_are_not_shown():
+    assert bootstrap.replicates(mean_scorer({"x": np.ones(4)}), 4) == {}
+    cases = [("bleu", [1e-4, 2e-4]), ("bleu", [1, 2]), ("loss", [1, 2]), ("my_score", [1, 2]), ("loss", None)]
+    found = [{"model": "b", "baseline": "a", "score": name, "difference": 1, "interval": ends} for name, ends in cases]
+    verdicts = [line.verdict for line in report.differences({"differences": found})["b minus a"]]
+    assert verdicts == ["unclear", "better", "worse", "higher", ""]
 
 
 @pytest.fixture(scope="module")
