@@ -30,6 +30,7 @@ _BEAT_SECONDS = 1
 _UNREACHABLE_SECONDS = 20
 # The time that the main thread gets to clean up, if it is not stuck, before the watchdog exits the process.
 _GRACE_SECONDS = 3
+_SAME_ERROR_SECONDS = 0.5
 _DEATH_MESSAGE = (
     "Rank {rank} died without a word, or its machine cannot be reached. Most often the system has killed it because "
     "the host ran out of memory. Go on with --resume_from_checkpoint latest."
@@ -131,6 +132,9 @@ class Watchdog:
             message = json.loads(connection.recv_bytes())
         except (OSError, EOFError):
             self._forget(connection)
+            # A rank that fails right after it starts may exit before its "end" message can be sent. If this rank has
+            # met the same error, it is about to be released, and must not report a death.
+            self._released.wait(_SAME_ERROR_SECONDS)
             # The toolkit's own launcher reports what ended the rank, so no message is needed under that launcher.
             self._end(1, None if OWN_LAUNCHER in os.environ else _DEATH_MESSAGE.format(rank=rank))
             return

@@ -103,4 +103,6 @@ def test_evaluates_help_has_no_flag_of_training(help_of):
 )
 def test_other_commands_list_their_own_flags(command, own, help_of):
     flags = help_of(command)[1]
-    assert own in flags and not flags & {"learning_rate", "push_to_hub", "validation_file", "beta"}
+    assert own in flags and not flags & {"learning_rate", "push_to_hub", "do_predict", "beta"}
+    # `export` verifies a server on validation rows.
+    assert ("validation_file" in flags) == (command == "export")
