@@ -116,7 +116,7 @@ $(BUNDLE_VENV)/.installed: $(wildcard $(BUNDLE)/*)
 # From the bundle if there is one, with no network. FLAGS name parts, such as FLAGS="tests plan": see docs/gpus.md.
 ifeq ($(wildcard $(BUNDLE)/*.whl),)
 gpu-check: peers
-	PYTHONPATH=benchmarks $(BIN)/python -m gpu_check $(FLAGS)
+	PYTHONPATH=benchmarks:$(TRITON_FOLDER) $(BIN)/python -m gpu_check $(FLAGS)
 else
 # Containers often forbid bytecode, and each of the check's many processes would compile transformers anew.
 gpu-check: export PYTHONDONTWRITEBYTECODE =

@@ -52,7 +52,7 @@ def _speeds(part: dict[str, Any]) -> Iterator[str]:
             f"{speed * part['flops_per_token'] / part['peak_flops']:.1%}",
             *map(_size, peaks),
         ]
-        yield f"| {' | '.join(cells)} | {value['loss']:.4f} | {value['warm_up_seconds']:.0f} s |"
+        yield f"| {' | '.join(cells)} | {value['timed_loss']:.4f} | {value['warm_up_seconds']:.0f} s |"
     ours, trl = (
         max(_measured(part, tool).values(), key=lambda value: value["tokens_per_second"], default=None)
         for tool in ("toolkit", "trl")

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel
 
 from ds_toolkit.api.bundle import ModelBundle
+from ds_toolkit.config.groups import ModelSettings
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.records import Source
 from ds_toolkit.errors import UserError, require_extra
@@ -45,10 +46,7 @@ def load_named(source: ModelSource, settings: Settings, splits: dict[str, Source
     if task.head is Head.CLASSIFIER and source.head is not Head.CLASSIFIER and "train" not in splits:
         raise UserError(f"{settings.model_name} has no trained classifier head. Call `fit` first.")
     if task.head is Head.NONE:
-        if settings.lora_rank or source.adapter or source.quantisation:
-            raise UserError(
-                "`Model` puts no adapter on an embedding model that is given by name. Use `ds-toolkit train`."
-            )
+        _require_plain_embedding_model(source, settings)
         require_extra("sentence_transformers", "embedding")
         from sentence_transformers import SentenceTransformer
 
@@ -60,3 +58,15 @@ def load_named(source: ModelSource, settings: Settings, splits: dict[str, Source
     with torch.random.fork_rng():
         model = build_model(task.source, task.settings, engine_keeps_masters=False, device=device)
     return model, ModelBundle(model, task.source.tokenizer, source=replace(task.source, replaces_head=False))
+
+
+def _require_plain_embedding_model(source: ModelSource, settings: Settings) -> None:
+    """sentence-transformers loads an embedding model, and knows none of the flags that change how a model is built."""
+    if source.adapter or source.quantisation:
+        raise UserError("`Model` loads no embedding model with an adapter or in 4 bits. Use `ds-toolkit train`.")
+    building = {flag for flag in settings.given if hasattr(ModelSettings, flag)}
+    if idle := building - {"model_name_or_path", "trust_remote_code"}:
+        raise UserError(
+            f"`Model` cannot apply `{min(idle)}` to an embedding model that is given by name. Prepare a "
+            "SentenceTransformer yourself and give that, or use `ds-toolkit train`."
+        )

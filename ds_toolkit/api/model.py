@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
+from ds_toolkit.api import refusals
 from ds_toolkit.api.bundle import Data, ModelBundle
 from ds_toolkit.api.keywords import keywords_of, refuse_arguments_of_fit, with_checked_keywords
 from ds_toolkit.api.loading import bundle_of_object, load_named
@@ -20,11 +21,9 @@ from ds_toolkit.checkpoints import output_folder
 from ds_toolkit.checkpoints.model import model_files
 from ds_toolkit.checkpoints.store import Checkpoint, staging
 from ds_toolkit.config.defaults import with_early_stopping
-from ds_toolkit.config.exclusions import LORA_FLAGS, lone_flags
-from ds_toolkit.config.facts import Fact, require_in_range
-from ds_toolkit.config.groups import ModelSettings
+from ds_toolkit.config.facts import require_in_range
 from ds_toolkit.config.parsing import known_settings, typed_values
-from ds_toolkit.config.settings import ALL_FLAGS, Settings, flags_with
+from ds_toolkit.config.settings import ALL_FLAGS, Settings
 from ds_toolkit.data.fields import plain_name
 from ds_toolkit.data.records import Reading, Source
 from ds_toolkit.distributed import launch
@@ -48,7 +47,6 @@ from ds_toolkit.utils.files import expanded, write_atomically
 _DEFAULT_BATCH_SIZE = 32
 # When an argument of `fit` sets one of these flags, the value also applies to later calls.
 _PERSISTENT_FLAGS = ("learning_rate", "global_batch_size")
-_LORA_FLAGS = ("use_peft", *LORA_FLAGS)
 _TRAINING_FLAGS = {
     "resume_from_checkpoint",
     "load_best_model_at_end",
@@ -94,32 +92,22 @@ class Model:
         **flags: Any,
     ) -> None:
         name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
-        if name is None and not isinstance(model, nn.Module):
-            raise UserError(f"The model is a {type(model).__name__}. Give a `torch.nn.Module`, or a model's name.")
-        if name is None and (getattr(model, "is_loaded_in_4bit", False) or flags.get("load_in_4bit")):
-            raise UserError("`Model` quantises a model itself. Give the model's name, and `load_in_4bit=True`.")
-        if name is not None and (loss or tokenizer is not None):
+        if name is None:
+            refusals.require_model_object(model, flags)
+        elif loss or tokenizer is not None:
             raise UserError("A model that is given by name takes no `loss`, and `tokenizer_name` for `tokenizer`.")
         refuse_arguments_of_fit(flags, keywords_of(Model.fit))
         show = Screen(verbose and launch.current_rank_info().rank == 0).notice
         with notices.shown(show):
             # This converts old flag names first, because the checks below know only the current names.
             given = typed_values(known_settings(flags, "Model"))
-        for flag in given:
-            if flag in ("model_name_or_path", "config_name"):
-                raise UserError(f"`{flag}` names the model, as the first argument of `Model` does. Drop it.")
-            if name is None and hasattr(ModelSettings, flag) and (loss or flag not in _LORA_FLAGS):
-                raise UserError(f"`{flag}` is about building a model, but this one is built. Apply it beforehand.")
-            if flag in flags_with(Fact.PER_CALL):
-                raise UserError(f"`{flag}` follows from the calls of `Model`. Drop it; see the arguments of `fit`.")
+        refusals.refuse_idle_flags(given, is_named=name is not None, has_loss=loss is not None)
         if loss is None:
             if collate:
                 raise UserError("`collate` is only used with a `loss`. Give a `loss` too, or drop `collate`.")
             implied = typed_values({"target_column": targets, "text_columns": inputs and list(inputs)})
             self._bundle = replace(ModelBundle(None) if name else bundle_of_object(model, tokenizer), metrics=metrics)
         else:
-            if idle := given.keys() & {"validation_split", "train_weights"}:
-                raise UserError(f"`{min(idle)}` is for Hugging Face models without a `loss`. Drop it.")
             self._bundle = ModelBundle(model, None, None, None, loss, metrics, targets, inputs, collate)
             # bf16 would round the user's features to eight significant bits, so it is off unless asked for.
             implied = {} if "bf16" in flags else {"bf16": False}
@@ -129,23 +117,14 @@ class Model:
         self._unloaded: ModelSource | None = None
         with notices.shown(show):
             settings = Settings.of(self._flags)
-            if idle := lone_flags(settings).keys() & _LORA_FLAGS:
-                raise UserError(f"`{min(idle)}` does nothing without `lora_rank`. Add that, or drop it.")
-            if settings.auto_find_batch_size:
-                raise UserError("`auto_find_batch_size` restarts ranks, which only `ds-toolkit train` can. Drop it.")
-            if name is None:
-                self._adopt(settings)
-            else:
+            if name is not None:
                 self._flags |= typed_values({"model_name_or_path": name})
                 self._unloaded = open_model(Settings.of(self._flags))
                 self._reading = reading_for(settings, self._unloaded)
-            has_adapter = (
-                is_adapter(self.model) if self._unloaded is None else settings.lora_rank or self._unloaded.adapter
-            )
-            if settings.loraplus_lr_ratio and not has_adapter:
-                raise UserError("`loraplus_lr_ratio` does nothing without an adapter. Add `lora_rank`, or drop it.")
-            if (settings.expert_parallel or 1) > 1 and (loss or has_adapter):
-                raise UserError("`expert_parallel` takes neither an adapter nor a `loss`. Use strategy='zero3' alone.")
+            brings_adapter = bool(self._unloaded.adapter) if self._unloaded else is_adapter(self.model)
+            refusals.refuse_settings(settings, brings_adapter or bool(settings.lora_rank), has_loss=loss is not None)
+            if name is None:
+                self._adopt(settings)
         self._callbacks = [callback() if isinstance(callback, type) else callback for callback in callbacks]
         # The model card of the last `fit`. `save` puts the folder's name into it.
         self._card: str | None = None
@@ -171,7 +150,7 @@ class Model:
             record_loaded_base(adapter, getattr(base_model(self._bundle.network), "name_or_path", ""))
         if settings.strategy == "auto":
             notices.notify("`Model` plans only for a model that is given by name, so auto is ddp on several devices.")
-        self._flags = {name: value for name, value in self._flags.items() if name not in _LORA_FLAGS}
+        self._flags = {name: value for name, value in self._flags.items() if name not in refusals.ADAPTER_FLAGS}
         self._reading = Reading.of(settings)
         if not bundle.loss and (head := head_of(base := base_model(self._bundle.network))):
             stored = StoredInputs.of(bundle.tokenizer, base.config, head).columns

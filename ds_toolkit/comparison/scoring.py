@@ -11,7 +11,6 @@ from ds_toolkit.comparison import bootstrap
 from ds_toolkit.comparison.bootstrap import Replicates
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.metrics.scorer import Scorer, mean_scorer
-from ds_toolkit.rl.rewards import RewardInput
 from ds_toolkit.setup.rank import RunContext
 from ds_toolkit.setup.startup import open_for_inference
 from ds_toolkit.tasks.parts.generated import Generated, note_unfinished
@@ -27,7 +26,7 @@ _LOSS_GROUPS = 100
 
 @dataclass(frozen=True)
 class Scored:
-    """One model's results. Only rank 0 has the scores of the predictions."""
+    """One model's results."""
 
     scores: dict[str, float]
     replicates: Replicates
@@ -86,11 +85,9 @@ def _reward_scorer(trainer: StepTrainer, predictions: list[Generated], rows: Row
     """Return a scorer of the rewards that GRPO's functions give to the greedy answers."""
     task = trainer.job.task
     assert task.sampling
-    rewards, inputs = task.sampling.rewards, []
-    for index, (record, (text, _)) in enumerate(zip(rows.values("record"), predictions, strict=True)):
-        tokens = task.encoder.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        inputs.append(RewardInput(rows.place_of(index), json.loads(record), [text], [tokens]))
-    values = np.array([verdict.rewards[0] for verdict in rewards.score(inputs, trainer.state)])
+    rewards, records = task.sampling.rewards, map(json.loads, rows.values("record"))
+    judged = zip(map(rows.place_of, range(len(rows))), records, (text for text, _ in predictions), strict=True)
+    values = rewards.of_answers(judged, task.encoder.tokenizer, trainer.state)
     total = np.where(np.isnan(values).all(axis=1), np.nan, np.nansum(values * rewards.weights, axis=1))
     by_function = {f"rewards/{name}": column for name, column in zip(rewards.names, values.T, strict=True)}
     return mean_scorer({"reward": total} | by_function)

@@ -10,13 +10,16 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ds_toolkit.config.parsing import NamedFunction
 from ds_toolkit.config.settings import Settings
@@ -102,6 +105,16 @@ class Rewards:
     def need_numbers(self) -> bool:
         """Whether a reward function, such as `final_number`, requires each row's answer to contain a number."""
         return any(isinstance(function, Rule) and function.needs_number for function in self.functions)
+
+    def of_answers(
+        self, answers: Iterable[tuple[str, dict[str, Any], str]], tokenizer: Any, trainer_state: Any = None
+    ) -> NDArray[np.float64]:
+        """Return each function's value for each (place, record, answer), with shape (answers, functions)."""
+        inputs = [
+            RewardInput(place, record, [text], [tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]])
+            for place, record, text in answers
+        ]
+        return np.array([verdict.rewards[0] for verdict in self.score(inputs, trainer_state)])
 
     def score(self, groups: Sequence[RewardInput], trainer_state: Any) -> list[Verdict]:
         """Call every reward function on each group (one prompt's completions), and return each group's rewards.

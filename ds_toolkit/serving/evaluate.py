@@ -41,8 +41,7 @@ def evaluate(context: RunContext, server: str, served_model_name: str | None) ->
             with screen.showing_bars():
                 answers = [reply.answer for reply in _replies(client, model_name, job, rows, screen)]
             note_unfinished(answers)
-            if confusions := job.task.predictor.confusions(answers, rows):
-                notify(f"The commonest confusions: {words.confusions(confusions)}.")
+            job.task.predictor.note_confusions(answers, rows)
             prefix = "test" if split == "test" else "eval"
             found = job.task.score(answers, rows) | {"rows": len(rows)}
             scores |= (named := {f"{prefix}_{name}": value for name, value in found.items()})

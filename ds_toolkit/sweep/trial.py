@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ds_toolkit.checkpoints.output_folder import EVALUATION, EVALUATIONS, RUN
+from ds_toolkit.checkpoints.output_folder import EVALUATION, EVALUATIONS, RUN, held
 from ds_toolkit.errors import StoppedError, UserError, shortened
 
 Status = Literal["finished", "stopped", "failed"]
@@ -53,8 +53,11 @@ class Trial:
         if not any(self.folder.glob("checkpoint-*")) and self.folder.exists():
             if (self.folder / RUN).exists():
                 return "stopped" if any(map(is_hopeless, self.evaluations())) else "finished"
-            # The sweep was killed before this trial's first checkpoint.
-            shutil.rmtree(self.folder)
+            # The sweep was killed before this trial's first checkpoint. The lock waits for a trial that is still
+            # saving one.
+            with held(self.folder):
+                if not any(self.folder.glob("checkpoint-*")):
+                    shutil.rmtree(self.folder)
         with self.log.open("ab") as log:
             process = subprocess.Popen(
                 [*command, "--resume_from_checkpoint=latest"],

@@ -58,6 +58,12 @@ def test_auto_shards_a_model_that_does_not_fit_otherwise(job, tmp_path):
     assert re.search("Trained under (zero|pipeline)", (tmp_path / "saved" / "README.md").read_text())
 
 
+@pytest.mark.parametrize("flag", [{"freeze_embeddings": True}, {"add_tokens": ["<x>"]}, {"lora_rank": 2}], ids=str)
+def test_a_flag_that_an_embedding_model_would_ignore_is_refused(flag, model_folder):
+    with pytest.raises(UserError, match=f"cannot apply `{min(flag)}`"):
+        Model(model_folder("bert"), **flag).fit([{"anchor": "a", "positive": "b"}] * 2)
+
+
 def test_mistakes_are_named(model_folder, tmp_path):
     with pytest.raises(UserError, match="Call one before `save`"):
         Model(model_folder("llama")).save(tmp_path)

@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 from tests.support import grpo, half, preferences, reference, tiny, vision
 from tests.support.encoders import in_batch_loss, text_rows
 from tests.support.parity import strategy_flags
-from tests.support.ranks import read_lines, write_lines
+from tests.support.ranks import read_json, read_lines, toolkit, write_lines
 
 _CLASSIFIER = transformers.AutoModelForSequenceClassification
 _CLASSES = ["maybe", "no", "yes"]
@@ -149,14 +149,33 @@ class Case:
         own = {"classification": classification, "embedding": embedding}
         return own.get(self.task, partial(reference.mean_loss, model))
 
+    def _saved(self):
+        if self.flags["lora_rank"]:
+            return peft.PeftModel.from_pretrained(self._base(), self.output)
+        return self._loader().from_pretrained(self.output, dtype=torch.float32)
+
+    def check_comparison(self):
+        """`compare` scores the saved model on this layout as one plain process does, with a metric of the user's."""
+        has_plain_loss = self.task in ("causal_lm", "seq2seq", "classification", "reward", "dpo", "orpo", "simpo")
+        has_answers = self.task in ("causal_lm", "distillation", "seq2seq") and not self.has_images
+        # In 4 bits and in half precision, the base is rounded otherwise than the reference's.
+        is_exact = self.combination.precision == "fp32" and not self.flags["load_in_4bit"]
+        values = {name: self.flags[name] for name in ("bf16", "fp16")} | self.layout(self.combination.strategy)
+        values |= {"validation_file": self.flags["train_file"], "output_dir": self.scratch / "comparison"}
+        if has_answers:
+            values |= {"metrics": f"{grpo.FILE}:token_sum", "generation_max_length": 4}
+        toolkit("compare", self.output, **values).succeeded()
+        scores = read_json(values["output_dir"] / "comparison.json")["models"][-1]["scores"]
+        assert scores and ("token_sum" in scores) == has_answers, scores
+        if has_plain_loss and is_exact:
+            expected = self._loss(self._saved().eval(), self._base())(self.rows).item()
+            assert scores["loss"] == pytest.approx(expected, rel=reference.TOLERANCE)
+
     def check(self):
         """Each step's loss, gradient norm and learning rate, and the final weights."""
         model = self._base()
         start = copy.deepcopy(model)
-        if self.flags["lora_rank"]:
-            model, saved = self._adapted(model), peft.PeftModel.from_pretrained(self._base(), self.output)
-        else:
-            saved = self._loader().from_pretrained(self.output, dtype=torch.float32)
+        model, saved = self._adapted(model) if self.flags["lora_rank"] else model, self._saved()
         for name, parameter in model.named_parameters():
             parameter.requires_grad &= "vision_tower" not in name and (self.task != "embedding" or "pooler" not in name)
         names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]

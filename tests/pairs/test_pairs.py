@@ -55,6 +55,7 @@ def test_equals_one_process(combination, stored, tmp_path):
     # A recurrent layer would run on from one branch into the next.
     assert bool(paths.get("shared_prefixes")) == (combination.prefixes != "apart" and combination.family != "lfm2")
     assert bool(paths.get("selective_checkpointing")) == (combination.checkpointing == "selective")
+    case.check_comparison()
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Brings each kind of fault on each phase of five workloads. Every run must end as the uninterrupted one does.
+"""Brings each kind of fault on each phase of several workloads, and on a sweep. Each must end as if undisturbed.
 
 `make soak FLAGS="--faults 300 --seed 0"` runs it in a mount namespace, where it has a small disk to fill.
 """
@@ -8,11 +8,12 @@ import random
 import subprocess
 import tempfile
 from collections import Counter
-from itertools import count, islice
+from itertools import count, cycle, islice
 from pathlib import Path
 
 import transformers
 
+from tests.soak import sweeps
 from tests.soak.faults import KINDS, PHASES
 from tests.soak.runs import STEPS, WORKLOADS, Run, phases_of
 
@@ -44,7 +45,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--sweep_faults", type=int, default=12, help="how often a sweep is stopped, besides")
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     chance, distances = random.Random(options.seed), {}
@@ -59,6 +61,10 @@ def main():
                 distances[workload] = run.distances
         finally:
             subprocess.run(["umount", "--lazy", disk], check=True)
+        if options.sweep_faults:
+            sweep = sweeps.Sweep(Path(scratch), chance)
+            sweep.suffer(islice(cycle(sweeps.KINDS), options.sweep_faults))
+            distances["sweep"] = sweep.distances
     counts = Counter(cell[1:] for cell in planned)
     print(f"| Phase | {' | '.join(KINDS)} |\n|---|{'--:|' * len(KINDS)}")
     for phase in PHASES:

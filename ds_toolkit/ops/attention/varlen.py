@@ -31,6 +31,8 @@ _WIDEST_HEAD = 256
 _LARGE_SHARED_MEMORY, _AWKWARD_WIDTHS = ((8, 0), (9, 0), (10, 0)), range(193, 225)
 # The most keys that one GPU call gathers, as a multiple of all keys, and the most queries in one masked CPU call.
 _GATHERED_PACKS, _MASKED_QUERIES = 4, 256
+# For up to this many queries, the CPU's backward kernel is faster in fp32 than in half precision, by up to four times.
+_FEW_QUERIES = 256
 
 
 def capability_of(device: torch.device) -> Capability:
@@ -144,7 +146,11 @@ class _CpuCall(NamedTuple):
         return output[0].transpose(0, 1), log_sums[0]
 
     def backward(self, *states: Tensor) -> tuple[Tensor, ...]:
-        gradients = cpu_flash_attention_backward(*map(_by_head, states[:-1]), states[-1][None], **self.options)
+        options = self.options
+        if len(states[0]) <= _FEW_QUERIES:
+            states = tuple(tensor.float() for tensor in states)
+            options = {name: value.float() if name == "attn_mask" else value for name, value in options.items()}
+        gradients = cpu_flash_attention_backward(*map(_by_head, states[:-1]), states[-1][None], **options)
         return tuple(tensor[0].transpose(0, 1) for tensor in gradients)
 
 

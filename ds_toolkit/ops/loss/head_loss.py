@@ -94,7 +94,8 @@ class Supervision:
         """
         targets = self.targets[chunk].to(logits.device)
         if self.hits is not None:
-            self.hits.append(self._weighted(logits.argmax(dim=1) == targets, chunk).sum())
+            # On a CPU, `max` is several times as fast as `argmax`.
+            self.hits.append(self._weighted(logits.max(dim=1).indices == targets, chunk).sum())
         return targets
 
     def _fused_losses(self, logits: Tensor, chunk: slice, gradient: Tensor | None = None) -> Tensor:

@@ -12,7 +12,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.metrics import answer_labels, text
 from ds_toolkit.metrics.scorer import Scorer, joined, mean_scorer, on_some_rows
 from ds_toolkit.rl.built_in_rewards import require_number
-from ds_toolkit.rl.rewards import RewardInput, Rewards
+from ds_toolkit.rl.rewards import Rewards
 from ds_toolkit.tokenize.encoder import Encoder
 
 # The key in the tokenizer's config under which a model keeps the labels that it was trained to answer with.
@@ -86,15 +86,10 @@ class AnswerScores:
         """Return each row's value under each function of --metrics. It is NaN where the function returned None."""
         if not self._functions.names:
             return {}
-        inputs = []
-        for index, (key, reference, answer) in enumerate(
-            zip(_keys(rows), rows.values("reference"), answers, strict=True)
-        ):
-            tokens = self._encoder.tokenizer(answer, add_special_tokens=False, verbose=False)["input_ids"]
-            inputs.append(
-                RewardInput(rows.place_of(index), self._records[key] | {"answer": reference}, [answer], [tokens])
-            )
-        values = np.array([verdict.rewards[0] for verdict in self._functions.score(inputs, trainer_state=None)])
+        references = zip(_keys(rows), rows.values("reference"), strict=True)
+        records = [self._records[key] | {"answer": reference} for key, reference in references]
+        judged = zip(map(rows.place_of, range(len(rows))), records, answers, strict=True)
+        values = self._functions.of_answers(judged, self._encoder.tokenizer)
         return dict(zip(self._functions.names, values.T, strict=True))
 
 

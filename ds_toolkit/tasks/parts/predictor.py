@@ -8,6 +8,8 @@ from ds_toolkit.data.rows import Rows
 from ds_toolkit.metrics.scorer import Scorer
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.parts.objective import Objective
+from ds_toolkit.utils import words
+from ds_toolkit.utils.notices import notify
 
 
 class BasePredictor:
@@ -39,6 +41,10 @@ class BasePredictor:
     def confusions(self, predictions: list[Any], rows: Rows) -> list[tuple[str, str, int]]:
         """Return the commonest mix-ups of labels, each as the right label, the predicted label and a count."""
         return []
+
+    def note_confusions(self, predictions: list[Any], rows: Rows) -> None:
+        if predictions and (confusions := self.confusions(predictions, rows)):
+            notify(f"The commonest confusions: {words.confusions(confusions)}.")
 
     def present(self, prediction: Any) -> dict[str, Any]:
         """Convert one result of `predict` to the dictionary that users see, whose main key is "prediction"."""

@@ -20,8 +20,6 @@ from ds_toolkit.data.rows import Rows
 from ds_toolkit.tasks.parts.objective import Loss, StepContext
 from ds_toolkit.train.evaluation.metric_sums import MetricSums, means_of
 from ds_toolkit.train.job import Job
-from ds_toolkit.utils import words
-from ds_toolkit.utils.notices import notify
 from ds_toolkit.utils.out_of_memory import BatchSplitter
 
 # Yields the positions of a loop, and shows its progress under the given description.
@@ -175,8 +173,7 @@ class Evaluator:
         ]
         predictions = self.predictions(rows) if self._predicts(generate) else []
         scores = self._scores(means_of(sums, task), predictions, rows, generate)
-        if predictions and (confusions := task.predictor.confusions(predictions, rows)):
-            notify(f"The commonest confusions: {words.confusions(confusions)}.")
+        task.predictor.note_confusions(predictions, rows)
         if rows.parts:
             for label, part, span, part_sums in zip(rows.labels, parts, rows.spans, sums, strict=True):
                 of_source = self._scores(means_of([part_sums], task), predictions[span], part, generate)
