@@ -121,6 +121,14 @@ def model_folder(tmp_path_factory):
     return make
 
 
+@pytest.fixture(scope="session")
+def calling_model(tmp_path_factory):
+    """Makes the folder of a tiny model that calls a tool, once for each kind."""
+    from tests.support import episodes, tiny
+
+    return cache(lambda kind: episodes.save(tiny.model(kind), tmp_path_factory.mktemp(kind)))
+
+
 @pytest.fixture
 def job(model_folder, tmp_path):
     """The flags of the reference recipe on a tiny model, and its rows."""

@@ -78,7 +78,7 @@ class Session:
             # If the starting weights are the reference model, record their checksum. A checkpoint must not resume
             # against another reference, such as the weights that its own run trained.
             scores_with_start = job.task.objective.references is not None and not job.second_model
-            keeps_start_for_kl = job.task.sampling and job.train is not None and settings.value("beta")
+            keeps_start_for_kl = job.task.rewarded and job.train is not None and settings.value("beta")
             self._start_digest = bundle.digest() if scores_with_start or keeps_start_for_kl else None
             self.trainer = open_trainer(context, job, cleanup, model=bundle.network)[0]
             if scores_with_start:

@@ -1,7 +1,11 @@
 """Forms the batches for generation and prediction, in which every row is padded to the longest row."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
+T = TypeVar("T")
+# The most batches that the sampler gets in one call.
+JOINED_BATCHES = 4
 # Padding a row with up to this many tokens costs less than running another batch.
 _FREE_PADDING = 1024
 
@@ -30,3 +34,16 @@ def padded_batches(lengths: Sequence[int], most_rows: int, token_budget: int | N
             batches.append(slice(start, index))
             start = index
     return [*batches, slice(start, len(lengths))] if lengths else []
+
+
+def joined_batches(batches: Sequence[list[T]], most: int = JOINED_BATCHES) -> list[list[list[T]]]:
+    """Group consecutive batches for the sampler, which starts a later batch's row as soon as an earlier row has ended.
+
+    The first batch of a group decides how many rows run at once, so a larger batch starts a group of its own.
+    """
+    groups: list[list[list[T]]] = []
+    for batch in batches:
+        if not groups or len(groups[-1]) == most or len(batch) > len(groups[-1][0]):
+            groups.append([])
+        groups[-1].append(batch)
+    return groups

@@ -39,7 +39,7 @@ def run_identity(
     kept = Fact.CHECKED | Fact.FIXED
     identity = {name: getattr(TrainingArguments, name, None) for name in flags_with(kept)} | settings.values_with(kept)
     models = _stored_models(settings, task)
-    rewards = [model.source for model in task.sampling.rewards.models] if task.sampling else []
+    rewards = [model.source for model in task.rewarded.rewards.models] if task.rewarded else []
     identity |= {
         "optim": settings.optim.removesuffix("_fused"),
         # A model object passed in from Python has no files to checksum. Its checkpoints hold all its weights, except
@@ -72,15 +72,18 @@ def _stored_models(settings: Settings, task: Task) -> dict[str, ModelSource]:
 
 
 def _code_checksums(settings: Settings) -> dict[str, str]:
-    """Return checksums of the user's code: the task's file, reward files, and reward functions passed in Python."""
-    found = {}
-    for name in (settings.task or "", *(settings.value("reward_funcs") or ())):
+    """Return checksums of the user's code: the task's file, and the reward functions, tools and environment."""
+    found, rewards = {}, settings.value("reward_funcs") or ()
+    tools = [*(settings.value("tools") or ()), settings.value("environment_factory") or ""]
+    for name in (settings.task or "", *rewards, *tools):
         if isinstance(name, NamedFunction):
             function = getattr(name.function, "func", name.function)
             # A function that was typed into an interactive interpreter has no source code.
             with suppress(OSError, TypeError):
-                source = inspect.getsource(function if inspect.isroutine(function) else type(function))
-                found[f"The reward function {name}"] = xxhash.xxh3_128_hexdigest(source.encode())
+                has_source = inspect.isroutine(function) or inspect.isclass(function)
+                source = inspect.getsource(function if has_source else type(function))
+                kind = "reward function" if name in rewards else "tool or environment"
+                found[f"The {kind} {name}"] = xxhash.xxh3_128_hexdigest(source.encode())
         elif (file := name if name.endswith(".py") else name.rpartition(":")[0]) and file.endswith(".py"):
             # Ignore a missing file, because the pattern of a `regex:` reward may look like a file name without being
             # one.

@@ -1,7 +1,6 @@
 """The start-up checks that refuse a model outright, because the toolkit could not train it correctly."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -15,15 +14,9 @@ from ds_toolkit.checks.comparison import FP32_TOLERANCE, Closeness, Probe
 from ds_toolkit.checks.runner import ProbeRunner
 from ds_toolkit.compat.patching import all_entered
 from ds_toolkit.compat.torch.private import tree_map_only
-from ds_toolkit.data.examples import IGNORED
 from ds_toolkit.data.rows import Row
 from ds_toolkit.errors import UserError
-from ds_toolkit.ops.sampler import Completion, Group
-from ds_toolkit.rl.sampling import Sampling
 from ds_toolkit.tasks.parts.balancing import Routers
-
-# How many tokens of each completion the check of the key-value cache samples.
-_SAMPLED_TOKENS = 3
 
 
 def are_outputs_close(together: Tensor, alone: Tensor) -> bool:
@@ -119,50 +112,3 @@ def require_usual_balancing_loss(runner: ProbeRunner) -> None:
 def _upcast_router_logits(_module: nn.Module, _inputs: Any, output: Any) -> None:
     if getattr(output, "router_logits", None):
         output.router_logits = tree_map_only(Tensor, Tensor.float, output.router_logits)
-
-
-def require_exact_cache(runner: ProbeRunner, sampling: Sampling) -> None:
-    """Refuse a model that gives tokens different probabilities with its key-value cache than without it.
-
-    The test samples a few tokens with the cache, and then scores the same tokens in an ordinary forward pass.
-    """
-    task, model, comparison = runner.task, runner.model, runner.comparison
-    prompts = [task.encoder.probe_tokens(length, seed=length) for length in (6, 3)]
-    sampler = replace(sampling.sampler(model.module, model.device), ends=(), max_length=_SAMPLED_TOKENS)
-    sample = partial(sampler.sample, [Group(prompt, [0, 1]) for prompt in prompts])
-
-    def completed(prompt: list[int], tokens: list[int]) -> Row:
-        row, labels = task.encoder.probe_row(2), [IGNORED] * len(prompt) + tokens
-        return row | {"input_ids": prompt + tokens, "labels": labels, "source_size": len(labels)}
-
-    drawn = sample()
-    rows = [completed(prompts[index // 2], completion.tokens) for index, completion in enumerate(drawn)]
-    batch = task.collator(rows, model.batch_format)
-
-    def sums_of(completions: list[Completion]) -> Tensor:
-        return torch.tensor([completion.log_probability for completion in completions])
-
-    def plain_sums() -> Any:
-        return task.objective.outputs(model, model.module, batch).view(len(drawn), -1).sum(dim=1).cpu()
-
-    def cached_states() -> Tensor:
-        head, seen = model.module.get_output_embeddings(), list[Tensor]()
-        with head.register_forward_pre_hook(lambda _head, arguments: seen.append(arguments[0][:, -1])):
-            sample()
-        # Skip the first forward pass, because it reads the prompts and has no cache yet.
-        return torch.stack(seen[1:_SAMPLED_TOKENS], dim=1)
-
-    def plain_states() -> Tensor:
-        states = model.supervision(batch).pick(runner.head_states(batch))
-        return states[batch["picks"].tolist()].view(len(drawn), _SAMPLED_TOKENS, -1)[:, 1:]
-
-    is_exact = comparison.agree(Probe(lambda: sums_of(sample()), sums_of(drawn)), Probe(plain_sums))
-    if is_exact and comparison.settings.is_rounded_coarsely:
-        # In half precision, also compare the hidden states, because a fault stands out from the rounding noise more
-        # clearly there than in a few summed log-probabilities.
-        is_exact = comparison.agree(Probe(cached_states), Probe(plain_states))
-    if not is_exact:
-        raise UserError(
-            "With its cache this model gives other probabilities than without, so it would not learn from its own "
-            "samples. Use another model, or try --attn_implementation eager."
-        )

@@ -5,13 +5,13 @@ All ranks call these functions together. docs/checks.md lists the checks.
 
 from dataclasses import replace
 
+from ds_toolkit.checks.decoding import check_shared_cache, require_exact_cache
 from ds_toolkit.checks.images import check_images
 from ds_toolkit.checks.lengths import check_isolation, check_long_pack, check_long_split
 from ds_toolkit.checks.loss import check_loss
 from ds_toolkit.checks.packing import check_packing, check_sharing, prefix_cache_fault, without_packing
 from ds_toolkit.checks.requirements import (
     require_causal,
-    require_exact_cache,
     require_independent_rows,
     require_reward_model,
     require_usual_balancing_loss,
@@ -48,8 +48,10 @@ def check_model(runner: ProbeRunner) -> FastPaths:
         runner = check_sharing(runner)
     if task.encoder.images:
         runner = check_images(runner, task.encoder.images)
-    if task.sampling:
-        require_exact_cache(runner, task.sampling)
+    if task.is_causal and task.generates:
+        runner = check_shared_cache(runner)
+    if task.sampling and not runner.model.paths.shares_cache:
+        require_exact_cache(runner)
     return runner.model.paths
 
 
@@ -134,6 +136,8 @@ def describe_fast_paths(task: Task, model: LoadedModel) -> dict[str, str | None]
             reasons["shared_prefixes"] = NOT_PACKED
         elif paths.is_noisy and paths.is_on("shared_prefixes"):
             reasons["shared_prefixes"] = "rows would share their dropout or other noise"
+    if "shared_cache" in reasons and not paths.packs:
+        reasons["shared_cache"] = NOT_PACKED
     if task.teacher:
         reasons["fused_loss"] = "the kernel computes cross-entropy only"
     elif task.generates:

@@ -125,7 +125,8 @@ def _export_for_server(name: str, folder: Path, flags: dict[str, Any], write_pla
     values = {"model_name_or_path": name, "trust_remote_code": flags["trust_remote_code"], "task": "causal_lm"}
     values |= {"max_eval_samples": count, "sample_rows": "random", "devices": 1}
     if not flags["validation_file"]:
-        values |= _READING_TASKS.get(run.settings.get("task", ""), {})
+        # On-policy distillation reads the same rows as GRPO.
+        values |= _READING_TASKS.get("grpo" if run.settings.get("lmbda") else run.settings.get("task", ""), {})
     # Leave through the `with` blocks, which end the server and delete the unfinished files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with init_rank(defaults.complete(Settings.of(values | rows), trains=False)) as context:

@@ -66,7 +66,7 @@ def sweep(arguments: list[str]) -> int:
 
     first_rates = [] if space.flags else _learning_rates(settings)
     space = space if space.flags else Space({"learning_rate": list(_RATES)})
-    metric = settings.value("metric_for_best_model") or ("reward" if settings.value("reward_funcs") else "loss")
+    metric = settings.value("metric_for_best_model") or ("reward" if settings.has_rewards else "loss")
     is_greater = settings.value("greater_is_better")
     if is_greater is None:
         is_greater = not metric.endswith(("loss", "no_label"))
@@ -123,7 +123,7 @@ def _learning_rates(settings: Settings) -> list[str]:
             "There is nothing to search. Give a flag several values or a range, such as --learning_rate 1e-5..1e-3, or "
             "drop --learning_rate to have it found."
         )
-    is_low = settings.task in _LOW_RATE_TASKS or settings.value("reward_funcs")
+    is_low = settings.task in _LOW_RATE_TASKS or settings.has_rewards
     first = (0 if is_low else 3) + (2 if settings.lora_rank else 0)
     return list(_RATES[first : first + _RATE_COUNT])
 

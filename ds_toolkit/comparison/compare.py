@@ -111,9 +111,15 @@ def _entrants(context: RunContext, runs: list[EarlierRun], with_base: bool) -> l
         if reason := _why_not_scored(name, model):
             notify(f"The base model {name} is left out, since {reason}.")
             del bases[name]
-    # The run's tokenizer carries its chat template and system prompt, so the base gets the same prompts.
+
+    def as_trained(model: Entrant) -> dict[str, Any]:
+        # The run's tokenizer carries its chat template and system prompt, so the base gets the same prompts.
+        task = model.job.settings.task
+        pooling = model.run.flags("pooling") if task == "embedding" else {}
+        return {"tokenizer_name": model.run.name, "task": task} | pooling
+
     untrained = [
-        entrant(label, EarlierRun(name, {}), True, tokenizer_name=model.run.name, task=model.job.settings.task)
+        entrant(label, EarlierRun(name, {}), True, **as_trained(model))
         for label, (name, model) in zip(numbered_repeats(["base"] * len(bases)), bases.items(), strict=True)
     ]
     return untrained + trained
@@ -125,6 +131,8 @@ def _with_task(settings: Settings, first: EarlierRun) -> Settings:
     if flags.get("task") == "distillation":
         # The student is scored on the rows' own answers, which needs no teacher.
         flags = {"task": "causal_lm"}
+    # A trained embedding model has its pooling in its own folder.
+    flags.pop("pooling", None)
     if flags.get("task") in ("dpo", "kto"):
         flags = {"reference_model": first.settings["model_name_or_path"]} | flags
     return settings.with_defaults(flags)
@@ -135,7 +143,7 @@ def _can_generate(settings: Settings) -> bool:
     if settings.task:
         return "predict_with_generate" in task_class(settings.task).flags_class.accepts
     source = open_model(settings, with_tokenizer=False)
-    return source.head.generates and not (source.is_encoder or settings.value("reward_funcs"))
+    return source.head.generates and not (source.is_encoder or settings.has_rewards)
 
 
 def _why_not_scored(base_name: str, trained: Entrant) -> str | None:

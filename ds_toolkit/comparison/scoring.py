@@ -9,6 +9,7 @@ import numpy as np
 
 from ds_toolkit.comparison import bootstrap
 from ds_toolkit.comparison.bootstrap import Replicates
+from ds_toolkit.data.rollouts import Floats
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.metrics.scorer import Scorer, mean_scorer
 from ds_toolkit.setup.rank import RunContext
@@ -16,6 +17,7 @@ from ds_toolkit.setup.startup import open_for_inference
 from ds_toolkit.tasks.parts.generated import Generated, note_unfinished
 from ds_toolkit.train.evaluation.metric_sums import means_of
 from ds_toolkit.train.job import Job
+from ds_toolkit.train.step.grpo import RolloutSource, answers_of
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.train.verification import verify_lengths
 
@@ -53,7 +55,10 @@ def score_model(context: RunContext, job: Job) -> Scored:
         with trainer.inferring():
             verify_lengths(trainer.job, [rows])
             scores, replicates = _losses(trainer, rows) if task.has_loss_pass and not task.sampling else ({}, {})
-            predictions = trainer.evaluator.predictions(rows) if predicts else []
+            if job.settings.has_tools:
+                predictions, values = _played(trainer, rows)
+            else:
+                predictions, values = trainer.evaluator.predictions(rows) if predicts else [], None
     loss_names = tuple(scores)
 
     scorer: Scorer | None = None
@@ -62,7 +67,9 @@ def score_model(context: RunContext, job: Job) -> Scored:
         # This runs on the main thread, which a user's function may need for signals.
         nonlocal scorer
         scorer = (
-            _reward_scorer(trainer, predictions, rows) if task.sampling else task.predictor.scorer(predictions, rows)
+            _reward_scorer(trainer, predictions, rows, values)
+            if task.rewarded
+            else task.predictor.scorer(predictions, rows)
         )
 
     def score_predictions() -> Scored:
@@ -81,13 +88,23 @@ def score_model(context: RunContext, job: Job) -> Scored:
     return job.world.on_main_without_timeout(score_predictions)
 
 
-def _reward_scorer(trainer: StepTrainer, predictions: list[Generated], rows: Rows) -> Scorer:
-    """Return a scorer of the rewards that GRPO's functions give to the greedy answers."""
+def _played(trainer: StepTrainer, rows: Rows) -> tuple[list[Any], Floats | None]:
+    """Play one greedy episode with tools for each row. Return the last turns, and each function's rewards."""
+    source = trainer.source
+    assert isinstance(source, RolloutSource)
+    groups = source.sample_all(trainer.evaluator, rows, 1, is_greedy=True)
+    scored = source.score_all(trainer.evaluator, groups, trainer.state)
+    return answers_of(groups), np.array([group.verdict.rewards[0] for group in scored])
+
+
+def _reward_scorer(trainer: StepTrainer, predictions: list[Generated], rows: Rows, values: Floats | None) -> Scorer:
+    """Return a scorer of the rewards that GRPO's functions give to the greedy answers, or of their known `values`."""
     task = trainer.job.task
-    assert task.sampling
-    rewards, records = task.sampling.rewards, map(json.loads, rows.values("record"))
-    judged = zip(map(rows.place_of, range(len(rows))), records, (text for text, _ in predictions), strict=True)
-    values = rewards.of_answers(judged, task.encoder.tokenizer, trainer.state)
+    assert task.rewarded
+    rewards, records = task.rewarded.rewards, map(json.loads, rows.values("record"))
+    if values is None:
+        judged = zip(map(rows.place_of, range(len(rows))), records, (text for text, _ in predictions), strict=True)
+        values = rewards.of_answers(judged, task.encoder.tokenizer, trainer.state)
     total = np.where(np.isnan(values).all(axis=1), np.nan, np.nansum(values * rewards.weights, axis=1))
     by_function = {f"rewards/{name}": column for name, column in zip(rewards.names, values.T, strict=True)}
     return mean_scorer({"reward": total} | by_function)
@@ -99,8 +116,9 @@ def _losses(trainer: StepTrainer, rows: Rows) -> tuple[dict[str, float], Replica
         return {}, {}
     evaluator = replace(trainer.evaluator, track=lambda positions, _: positions)
     groups = np.array_split(np.random.default_rng(0).permutation(len(rows)), min(len(rows), _LOSS_GROUPS))
+    terms = trainer.evaluator.loss_terms(rows, np.arange(len(rows)))
     totals = [
-        evaluator.loss_sums(trainer.network, rows, np.sort(groups[number]))
+        evaluator.loss_sums(trainer.network, rows, np.sort(groups[number]), terms)
         for number in trainer.track(range(len(groups)), "computing the loss")
     ]
 

@@ -81,7 +81,7 @@ def _sample_run(settings: Settings) -> dict[str, Any]:
         "learning_rate": 3e-4,
         "logging_steps": 1,
         "save_strategy": "no",
-        "max_completion_length" if settings.value("reward_funcs") else "generation_max_length": 32,
+        "max_completion_length" if settings.samples_rows else "generation_max_length": 32,
         "sample_prompt": "What is a compiler?",
         "eval_on_start": settings.do_eval is not False,
         "global_batch_size": settings.global_batch_size if sets_batch else 8,

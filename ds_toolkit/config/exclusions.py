@@ -139,7 +139,8 @@ SECOND_MODEL = Feature(
     "a teacher or --reference_model",
     lambda settings, _: settings.value("teacher_model_name_or_path") or settings.value("reference_model"),
 )
-GRPO = _flag("reward_funcs", "grpo")
+GRPO = Feature("grpo", lambda settings, _: settings.value("reward_funcs") or settings.value("environment_factory"))
+ON_POLICY = _flag("lmbda", "on-policy distillation")
 SHARING = _flag("share_prefixes")
 SPLIT_ROWS = Feature("--long_rows split", lambda settings, _: settings.value("long_rows") == "split")
 # This feature is off under --use_peft, which brings a dropout rate that the user did not ask for. A task without
@@ -301,7 +302,7 @@ EXCLUSIONS = (
     ),
     Exclusion(
         SEQUENCE,
-        (GRPO, BALANCING, NEFTUNE),
+        (GRPO, ON_POLICY, BALANCING, NEFTUNE),
         "sampling, the balancing loss and NEFTune each need all of a micro-batch's tokens on one rank",
         _KEEP_ONE,
     ),
@@ -327,6 +328,12 @@ EXCLUSIONS = (
         GRPO,
         (STAGES, TENSORS, EXPERTS, NVME),
         "each rank generates text independently, which rules out model parallelism and weights on NVMe",
+        "Use ddp, or ZeRO with or without offload to the host.",
+    ),
+    Exclusion(
+        ON_POLICY,
+        (STAGES,),
+        "each rank generates text independently, which rules out model parallelism",
         "Use ddp, or ZeRO with or without offload to the host.",
     ),
     Exclusion(

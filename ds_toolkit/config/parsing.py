@@ -33,8 +33,8 @@ _OF_OTHER_TOOLS = {
 class NamedFunction(str):
     """A string that holds a Python function's name, and keeps the function itself as an attribute.
 
-    This lets a user pass a Python function as `reward_funcs`. The run calls the function, and run.json records only the
-    name.
+    This lets a user pass a Python function as a reward function or a tool. The run calls the function, and run.json
+    records only the name.
     """
 
     function: Callable[..., Any]
@@ -123,7 +123,9 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
         if get_origin(kind) is Literal:
             expected = " or ".join(get_args(kind))
             return get_args(kind)[get_args(kind).index(value)]
-        if name == "reward_funcs" and (callable(value) or isinstance(value, NamedFunction)):
+        if name in ("reward_funcs", "tools", "environment_factory") and (
+            callable(value) or isinstance(value, NamedFunction)
+        ):
             return NamedFunction.of(value) if callable(value) else value
         if name == "device_map" and isinstance(value, dict):
             return json.dumps(_nested(value))

@@ -111,6 +111,20 @@ class Settings(AllGroups):
         return steps if steps > 0 else None
 
     @property
+    def has_rewards(self) -> bool:
+        """Whether the flags name something that rewards completions, which makes the task GRPO."""
+        return bool(self.value("reward_funcs") or self.value("environment_factory"))
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.value("tools") or self.value("environment_factory"))
+
+    @property
+    def samples_rows(self) -> bool:
+        """Whether the run trains on the model's own samples, as GRPO and on-policy distillation do."""
+        return self.has_rewards or bool(self.value("lmbda"))
+
+    @property
     def has_training_rows(self) -> bool:
         return bool(self.train_file or self.dataset_name or self.data_dir)
 

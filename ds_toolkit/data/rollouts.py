@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import chain
+from typing import NamedTuple
 
 import datasets
 import numpy as np
@@ -15,6 +16,23 @@ from ds_toolkit.data.rows import Rows
 Floats = NDArray[np.float64]
 # Added to the standard deviation, as in TRL, so that nearly equal rewards do not give large advantages.
 _EPSILON = 1e-4
+
+
+class SampledText(NamedTuple):
+    """One sequence to train on: a prompt, and the tokens that follow it. Those that were not sampled are not learnt."""
+
+    prompt: list[int]
+    completion: list[int]
+    is_sampled: list[bool]
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.prompt + self.completion
+
+    @property
+    def labels(self) -> list[int]:
+        pairs = zip(self.completion, self.is_sampled, strict=True)
+        return [IGNORED] * len(self.prompt) + [token if is_sampled else IGNORED for token, is_sampled in pairs]
 
 
 def weighted_rewards(by_function: Floats, weights: Sequence[float]) -> Floats:
@@ -45,27 +63,21 @@ def advantages(rewards: Floats, scaling: str) -> Floats:
     return result
 
 
-def completed(
-    prompt_rows: Rows, prompts: Sequence[Sequence[int]], completions: Sequence[Any], together: int = 1
-) -> Rows:
-    """Build training rows from prompts and their sampled completions. Only the completions' tokens get labels.
+def completed(prompt_rows: Rows, texts: Sequence[SampledText], together: int = 1) -> Rows:
+    """Build training rows from sampled texts. Every `together` consecutive texts make one row.
 
-    Each prompt and its completion make one token sequence. Every `together` consecutive sequences make one row. The
-    result takes its other attributes, such as the data source, from `prompt_rows`.
+    The result takes its other attributes, such as the data source, from `prompt_rows`.
     """
-    lengths = np.array(
-        [(len(prompt), len(completion)) for prompt, completion in zip(prompts, completions, strict=True)]
-    )
-    tokens = np.concatenate([part for pair in zip(prompts, completions, strict=True) for part in pair]).astype(np.int32)
-    is_learnt = np.repeat(np.tile([False, True], len(lengths)), lengths.flatten())
-    branches = lengths.sum(axis=1).reshape(-1, together)
+    tokens = np.fromiter(chain.from_iterable(text.tokens for text in texts), np.int32)
+    labels = np.fromiter(chain.from_iterable(text.labels for text in texts), np.int32)
+    branches = np.array([len(text.prompt) + len(text.completion) for text in texts]).reshape(-1, together)
     ends = np.concatenate([[0], branches.sum(axis=1).cumsum()]).astype(np.int32)
     columns = {
         "input_ids": pyarrow.ListArray.from_arrays(ends, tokens),
-        "labels": pyarrow.ListArray.from_arrays(ends, np.where(is_learnt, tokens, IGNORED)),
+        "labels": pyarrow.ListArray.from_arrays(ends, labels),
         "source_size": branches.sum(axis=1),
         "target_size": np.zeros(len(branches), np.int64),
-        "items": lengths[:, 1].reshape(-1, together).sum(axis=1),
+        "items": np.array([sum(text.is_sampled) for text in texts]).reshape(-1, together).sum(axis=1),
         "number": np.arange(len(branches)),
         **({"branches": branches.tolist()} if together > 1 else {}),
     }

@@ -96,12 +96,11 @@ class Conversation:
         if isinstance(question, Chat):
             row = self._encode_with_history(question)
         printer = _Printer(self.task.encoder.tokenizer)
-        options = {"tokenizer": self.task.encoder.tokenizer} if self.config.stop_strings else {}
         config, is_cut = copy.deepcopy(self.config), False
         with suppress(KeyboardInterrupt):
             # Beam search cannot stream, because the best beam is known only at the end.
             streamer = printer if self.config.num_beams == 1 else None
-            (answer,) = self.task.generator.generate(self.model, [row], config, False, streamer=streamer, **options)
+            (answer,) = self.task.generator.generate(self.model, [row], config, False, streamer=streamer)
             printer.on_finalized_text("" if streamer else answer.text)
             is_cut = answer.finish_reason == "length"
         print(flush=True)

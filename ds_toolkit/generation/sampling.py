@@ -6,31 +6,20 @@ the other prompts in its batch.
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 
 from ds_toolkit.batching.padded_batches import has_room
 from ds_toolkit.compat.transformers.generation import fill_generation_defaults
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.generation.request import SAMPLING, Request
-from ds_toolkit.ops.sampler import SeededSampling, stream_seed
+from ds_toolkit.ops.decoding.draws import stream_seed
+from ds_toolkit.tasks.parts.decoding_rules import warpers_of
 from ds_toolkit.tasks.parts.generated import Generated
 from ds_toolkit.tasks.task import Task
 from ds_toolkit.train.job import Job
-
-# The logits warpers in transformers' order: the config key, the class, and the values that turn the warper off.
-_WARPERS = (
-    ("temperature", "TemperatureLogitsWarper", (1,)),
-    ("top_h", "TopHLogitsWarper", ()),
-    ("top_k", "TopKLogitsWarper", (0,)),
-    ("top_p", "TopPLogitsWarper", (1,)),
-    ("min_p", "MinPLogitsWarper", ()),
-    ("typical_p", "TypicalLogitsWarper", (1,)),
-    ("epsilon_cutoff", "EpsilonLogitsWarper", (0,)),
-    ("eta_cutoff", "EtaLogitsWarper", (0,)),
-)
 
 
 class Sample(NamedTuple):
@@ -59,18 +48,10 @@ def config_for(job: Job, request: Request, has_prompts: bool) -> Any:
             f"{request.num_samples}. Add --do_sample, or raise --num_beams."
         )
     try:
-        _warpers(config, torch.device("cpu"))
+        warpers_of(config, torch.device("cpu"))
     except ValueError as error:
         raise UserError(f"transformers refuses these flags: {first_line(error)}. Correct that.") from None
     return config
-
-
-def _warpers(config: Any, device: torch.device) -> Any:
-    warpers = transformers.LogitsProcessorList()
-    for name, kind, off in _WARPERS:
-        if config.do_sample and (value := getattr(config, name)) not in (None, *off):
-            warpers.append(getattr(transformers, kind)(value, **({"device": device} if name == "eta_cutoff" else {})))
-    return warpers
 
 
 def batches(
@@ -109,22 +90,17 @@ def batches(
     return grouped
 
 
-def draw(job: Job, batch: Sequence[Sample], config: Any, count: int, synced_gpus: bool) -> list[Generated]:
+def draw(
+    job: Job, batch: Sequence[Sample], config: Any, count: int, synced_gpus: bool, slots: int | None = None
+) -> list[Generated]:
     """Generate one text for each item of `batch`. `count` is the total number of outputs wanted for each prompt."""
-    task, rows, device = job.task, job.rows, job.loaded.device
-    config = copy.deepcopy(config)
-    options: dict[str, Any] = {"tokenizer": task.encoder.tokenizer} if config.stop_strings else {}
-    seeds = [stream_seed(task.settings.seed, *sample) for sample in batch]
+    config, rows = copy.deepcopy(config), [sample.row for sample in batch]
+    generate = partial(job.task.generator.generate, job.loaded, config=config, synced_gpus=synced_gpus, slots=slots)
     if not config.do_sample:
-        prompts = list(dict.fromkeys(sample.row for sample in batch))
-        vars(config).update(dict.fromkeys(name for name, _, _ in _WARPERS), num_return_sequences=count)
-        outputs = task.generator.generate(job.loaded, rows.take(prompts), config, synced_gpus, **options)
+        prompts, config.num_return_sequences = list(dict.fromkeys(rows)), count
+        outputs = generate(job.rows.take(prompts))
         return [outputs[prompts.index(sample.row) * count + sample.draw] for sample in batch]
+    seeds = [stream_seed(job.task.settings.seed, *sample) for sample in batch]
     if config.num_beams > 1:
         torch.manual_seed(seeds[0])
-    else:
-        options["logits_processor"] = [SeededSampling(_warpers(config, device), seeds, device)]
-        vars(config).update(dict.fromkeys(name for name, _, _ in _WARPERS), do_sample=False)
-    return task.generator.generate(
-        job.loaded, rows.take([sample.row for sample in batch]), config, synced_gpus, **options
-    )
+    return generate(job.rows.take(rows), seeds=seeds)

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from itertools import chain, count
+from itertools import accumulate, chain, count
 from typing import Any
 
 import numpy as np
 
+from ds_toolkit.batching.padded_batches import JOINED_BATCHES, joined_batches
 from ds_toolkit.checkpoints import resume
 from ds_toolkit.compat.startup import group_store
 from ds_toolkit.config.deepspeed.generate import generate
@@ -40,6 +41,7 @@ from ds_toolkit.utils.notices import notify
 # The largest fraction of a device's memory for weights. The rest is for the KV cache and activations.
 _WEIGHT_SHARE = 0.8
 _LOG_SECONDS = 30
+_LEAST_CALLS = 8
 
 
 def run(
@@ -179,16 +181,24 @@ class _Generation:
         self.journal.catch_up()
         return [sample for row in range(len(self.lengths)) for sample in self._choose(row)[1]]
 
-    def _own_batch_numbers(self, total: int) -> Iterator[int]:
-        """Yield the numbers of the batches that this rank generates.
+    def _calls(self, batches: list[list[Sample]]) -> list[list[list[Sample]]]:
+        """Group the batches that are generated in one call. Each rank still gets enough calls to balance the work."""
+        job, generator = self.job, self.job.task.generator
+        most = min(JOINED_BATCHES, max(1, len(batches) // (_LEAST_CALLS * job.dims.data)))
+        # A prompt near the position limit lowers the limit on new tokens of its whole call.
+        has_room = max(self.lengths) <= generator.longest_independent_prompt(self.config.max_new_tokens)
+        return joined_batches(batches, most if has_room and generator.uses_sampler(job.loaded, self.config) else 1)
 
-        Batches take different times, so a free rank normally takes the next batch from a counter that all ranks share.
-        If the model is sharded or split over ranks, the batches are assigned in a fixed order instead, because those
+    def _own_call_numbers(self, total: int) -> Iterator[int]:
+        """Yield the numbers of the calls that this rank makes.
+
+        Calls take different times, so a free rank normally takes the next one from a counter that all ranks share.
+        If the model is sharded or split over ranks, the calls are assigned in a fixed order instead, because those
         ranks must run their collectives together.
         """
         job, name = self.job, self.job.world.on_main(lambda: uuid.uuid4().hex)
         if job.world.size == 1 or job.strategy.shards_parameters or job.strategy.ranks_per_replica > 1:
-            # Round up, so that every replica gets the same number of batches.
+            # Round up, so that every replica gets the same number of calls.
             yield from range(job.dims.replica, total + -total % job.dims.data, job.dims.data)
         else:
             store = group_store()
@@ -199,15 +209,18 @@ class _Generation:
         bar = screen.bars.add_task("generating", total=len(batches), status="batches")
         synced_gpus = self.trainer.evaluator.synced_gpus
         draw = partial(sampling.draw, job, config=self.config, count=self.request.num_samples, synced_gpus=synced_gpus)
-        for number in self._own_batch_numbers(len(batches)):
-            if number < len(batches) or synced_gpus:
-                batch = batches[number] if number < len(batches) else batches[-1][:1]
-                outputs = list(chain(*self.trainer.evaluator.splitter.run(draw, batch)))
-                if number < len(batches) and job.dims.stage == 0:
-                    self.journal.append(batch, outputs)
-            screen.bars.update(bar, completed=number + 1)
+        calls = self._calls(batches)
+        done = [*accumulate(map(len, calls))]
+        for number in self._own_call_numbers(len(calls)):
+            if number < len(calls) or synced_gpus:
+                call = calls[number] if number < len(calls) else [batches[-1][:1]]
+                samples = list(chain(*call))
+                outputs = list(chain(*self.trainer.evaluator.splitter.run(partial(draw, slots=len(call[0])), samples)))
+                if number < len(calls) and job.dims.stage == 0:
+                    self.journal.append(samples, outputs)
+            screen.bars.update(bar, completed=(completed := done[min(number, len(calls) - 1)]))
             if not screen.shows_bars and time.monotonic() - logged > _LOG_SECONDS:
-                screen.say(f"batch {number + 1}/{len(batches)}")
+                screen.say(f"batch {completed}/{len(batches)}")
                 logged = time.monotonic()
         screen.bars.remove_task(bar)
         job.world.barrier()

@@ -148,7 +148,7 @@ def _add_sampling(memory: MemoryModel, timeline: Timeline, share: Share, samplin
         weights = sum(memory.bytes.values()) if is_whole else 2 * max(memory.bytes.values())
     tally.add("parameters", weights)
     # Without gradients, a block peaks at about half of the activations that it would save for a backward pass.
-    costs = timeline.costs(shape_of([(sampling.prompt_length, 0)] * sampling.prompts, 0, timeline.trace.packs))
+    costs = timeline.costs(shape_of(sampling.as_rows(sampling.prefill_tokens), 0, timeline.trace.packs))
     block = sum(costs[moment.span].net[0] for moment in share.forward if moment.block == len(timeline.blocks) // 2)
     tally.add_temporary(
         "activations", max(sampling.prompt_cache_bytes + block / 2, sampling.cache_bytes + sampling.score_bytes)

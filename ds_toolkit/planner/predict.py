@@ -298,7 +298,7 @@ class Planner:
             recomputed_share=1 / settings.recomputed_every if settings.recomputes else 0,
             experts_per_token=experts_per_token(job.source.config),
             extra_passes=job.task.objective.extra_passes,
-            sampling=sampling_of(job),
+            sampling=sampling_of(job, timeline.trace.packs),
             autocasts=variant.autocasts,
             teacher=self._teacher(job, variant),
             offloads_activations=variant.offloads_activations,

@@ -1,54 +1,75 @@
-"""Estimate the memory that GRPO's sampling needs for the key-value cache, the reward models and the reference model."""
+"""Estimate the memory that sampling needs for the key-value cache, the reward models and the reference model."""
 
 import transformers
 from transformers.cache_utils import DynamicLayer
 
+from ds_toolkit.batching.padded_batches import JOINED_BATCHES
 from ds_toolkit.models.census import census
 from ds_toolkit.models.load.build import build_meta_model
-from ds_toolkit.ops.sampler import SPARE_POSITIONS
+from ds_toolkit.ops.decoding.padded import SPARE_POSITIONS
+from ds_toolkit.ops.decoding.sampler import prompts_held
+from ds_toolkit.ops.decoding.slots import PREFILL_TOKENS, aligned, common_prefix
 from ds_toolkit.planner.memory_models.base import Sampling
 from ds_toolkit.train.job import Job
 
-# How many fp32 tensors of shape (sequences, vocabulary) are alive at once while one token is sampled.
-_SCORE_COPIES, _SCORE_COPIES_WITH_TOP_P = 7, 12
+# How many fp32 tensors of shape (sequences, vocabulary) are alive at once while one token is sampled. `generate` makes
+# further copies.
+_SCORE_COPIES, _COPIES_FOR_TOP_P, _COPIES_OF_GENERATE = 4, 6, 3
 
 
-def sampling_of(job: Job) -> Sampling | None:
-    """Return the worst-case sizes for one rank's sampling of GRPO completions, such as the key-value cache's bytes.
+def sampling_of(job: Job, packs: bool) -> Sampling | None:
+    """Return the worst-case sizes for one rank's sampling of completions, such as the key-value cache's bytes.
 
     Return None if the job's task samples no completions. The job must come from `Job.with_training_rows`, so that its
-    rows include completions of the maximum length.
+    rows include completions of the maximum length. That length also bounds all turns and tool results of an episode.
+    `packs` says whether the model takes packed rows.
     """
     task, settings = job.task, job.settings
     if not task.sampling:
         return None
     assert settings.global_batch_size
     # The completions that this rank samples, and the number of prompts that they belong to.
-    own = -(-settings.global_batch_size * settings.value("num_generations") // job.world.size)
-    groups = -(-own // settings.value("num_generations"))
-    longest, new = job.rows.longest()[0], task.sampling.completion_length
-    batch_size = settings.per_device_eval_batch_size
+    size = task.sampling.group_size
+    own = -(-settings.global_batch_size * size // job.world.size)
+    groups = -(-own // size)
+    new = task.sampling.completion_length
+    length, batch_size = job.rows.longest()[0] - new, settings.per_device_eval_batch_size
     if job.prompt_budget:
-        batch_size = min(batch_size, max(1, job.prompt_budget // max(1, longest - new)))
+        batch_size = min(batch_size, max(1, job.prompt_budget // max(1, length)))
     batches = -(-groups // batch_size)
     prompts = -(-groups // batches)
-    sequences, width = min(own, prompts * settings.value("num_generations")), 4 if settings.precision == "fp32" else 2
-    # The last sampled token never enters the cache, and the cache grows by several positions at a time.
-    held = longest - new + max(1, -(-(new - 1) // (SPARE_POSITIONS + 1))) * (SPARE_POSITIONS + 1)
-    copies = _SCORE_COPIES if settings.value("top_p") == 1 else _SCORE_COPIES_WITH_TOP_P
+    sequences, width = min(own, prompts * size), 4 if settings.precision == "fp32" else 2
+    copies = _SCORE_COPIES + (_COPIES_FOR_TOP_P if settings.value("top_p") < 1 else 0)
+    if packs and settings.share_prefixes is not False:
+        common = len(common_prefix([row["input_ids"][:length] for row in job.rows.take(range(groups))]))
+        held = prompts_held(sequences, [size] * min(groups, JOINED_BATCHES * prompts))
+        # The shared cache keeps all positions, even for a layer with a sliding window.
+        per_token = width * key_value_elements(job, 1)
+        prompt_bytes = per_token * (common + held * aligned(length - 1 - common))
+        cache_bytes = prompt_bytes + per_token * sequences * aligned(new)
+        read = common + prompts * (length - common)
+        at_once = min(PREFILL_TOKENS, max(common, read - common))
+    else:
+        # The last sampled token never enters the cache, and the cache grows by several positions at a time.
+        held = length + max(1, -(-(new - 1) // (SPARE_POSITIONS + 1))) * (SPARE_POSITIONS + 1)
+        prompt_bytes = prompts * width * key_value_elements(job, length)
+        cache_bytes = sequences * width * key_value_elements(job, held, grows=new > SPARE_POSITIONS + 1)
+        read, at_once, copies = prompts * length, prompts * length, copies + _COPIES_OF_GENERATE
+    judges = task.rewarded.rewards.models if task.rewarded else []
     return Sampling(
-        prompts,
-        longest - new,
+        read,
+        at_once,
+        length,
         sequences,
         new,
         batches,
-        prompt_cache_bytes=prompts * width * key_value_elements(job, longest - new),
-        cache_bytes=sequences * width * key_value_elements(job, held, grows=new > SPARE_POSITIONS + 1),
+        prompt_bytes,
+        cache_bytes,
         score_bytes=sequences * 4 * copies * job.source.vocabulary,
         reward_model_bytes=width
-        * sum(census(build_meta_model(judge.source, judge.settings)).total for judge in task.sampling.rewards.models),
+        * sum(census(build_meta_model(judge.source, judge.settings)).total for judge in judges),
         gathers=settings.value("ds3_gather_for_generation"),
-        keeps_start=bool(settings.value("beta")),
+        keeps_start=bool(task.rewarded and settings.value("beta")),
         steps=settings.value("num_iterations"),
     )
 

@@ -105,7 +105,7 @@ def _sampling_cost(
     if not (sampling := setup.sampling):
         return StepCost(0, 0)
     forward, (everything, _, _) = replace(share, backward=[]), _sizes(share)
-    prompts = shape_of([(sampling.prompt_length, 0)] * sampling.prompts, sampling.prompts, timeline.trace.packs)
+    prompts = shape_of(sampling.as_rows(sampling.prompt_tokens), 1, timeline.trace.packs)
     tokens = shape_of([(1, 0)] * sampling.sequences, sampling.sequences, timeline.trace.packs)
     for_prompts, per_token = _pass_seconds(timeline, forward, [prompts, tokens], device, precision)
     per_token += sampling.cache_bytes / device.memory_bandwidth

@@ -81,7 +81,7 @@ def _with_spare_memory(planner: Planner, candidate: Candidate, template: Config 
     """
     strategy, settings = candidate.strategy, candidate.settings
     is_open = settings.value("ds3_gather_for_generation") is None
-    if settings.value("reward_funcs") and strategy.shards_parameters and is_open:
+    if settings.samples_rows and strategy.shards_parameters and is_open:
         # Without --ds3_gather_for_generation, ZeRO-3 all-gathers the model for every sampled token. That is so slow
         # that this option may use all remaining memory.
         whole = fit_budget(planner, strategy, settings.updated({"ds3_gather_for_generation": True}), template)

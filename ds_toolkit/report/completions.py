@@ -1,6 +1,6 @@
-"""Report a GRPO run's completions: all of them in completions.jsonl, and a few in the terminal."""
+"""Report the completions that a run samples: all of them in completions.jsonl, and a few in the terminal."""
 
-import math
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,7 @@ from transformers import TrainerCallback, TrainerState
 from ds_toolkit.checkpoints.output_folder import COMPLETIONS
 from ds_toolkit.checkpoints.store import writing
 from ds_toolkit.report.screen import Screen
-from ds_toolkit.train.step.grpo import RolloutSource
-from ds_toolkit.train.step.rollouts import advantages_of, rewards_of
+from ds_toolkit.train.step.on_policy import OnPolicySource
 from ds_toolkit.utils.text import json_line
 
 _SHOWN_CHARACTERS = 240
@@ -19,12 +18,12 @@ _SHOWN_CHARACTERS = 240
 
 @dataclass(eq=False)
 class CompletionsReport(TrainerCallback):
-    """A Trainer callback that appends each GRPO step's completions to completions.jsonl.
+    """A Trainer callback that appends each step's sampled completions to completions.jsonl.
 
     Whenever the loss is logged, the callback also prints one prompt with its best and worst completions.
     """
 
-    source: RolloutSource
+    source: OnPolicySource
     screen: Screen
     folder: Path | None
 
@@ -37,9 +36,9 @@ class CompletionsReport(TrainerCallback):
         self._write()
 
     def on_step_end(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
-        if self.source.groups is None:
+        if not self.source.lines:
             return
-        self._last_groups = self._lines(state.global_step)
+        self._last_groups = self.source.lines
         self.source.unwritten_completions = "".join(json_line(line) for group in self._last_groups for line in group)
         self._write()
 
@@ -52,51 +51,36 @@ class CompletionsReport(TrainerCallback):
                 file.write(self.source.unwritten_completions)
         self.source.unwritten_completions = ""
 
-    def _lines(self, step: int) -> list[list[dict[str, Any]]]:
-        """Return the step's entries for completions.jsonl: for each prompt, a list with one dict per completion."""
-        groups, sampling = self.source.groups or [], self.source.sampling
-        rewards, advantages = rewards_of(groups, sampling).tolist(), advantages_of(groups, sampling).tolist()
-        return [
-            [
-                {
-                    "step": step,
-                    "row": group.judged.place,
-                    "index": index,
-                    "prompt": group.judged.record["prompt"],
-                    "completion": group.judged.texts[index],
-                    "reward": _none_if_nan(rewards[number][index]),
-                    "advantage": advantages[number][index],
-                    "rewards": dict(
-                        zip(sampling.rewards.names, map(_none_if_nan, group.verdict.rewards[index]), strict=True)
-                    ),
-                    "is_truncated": completion.is_truncated,
-                    "completion_ids": completion.tokens,
-                    "extra": {
-                        name: values[index] for name, values in group.verdict.columns.items() if index < len(values)
-                    },
-                }
-                for index, completion in enumerate(group.completions)
-            ]
-            for number, group in enumerate(groups)
-        ]
-
     def on_log(self, *_: Any, **details: Any) -> None:
         count = self.source.model.job.settings.value("num_completions_to_print")
         if "loss" not in details["logs"] or not (self._last_groups and count):
             return
-        group = max(self._last_groups, key=lambda lines: max(line["advantage"] for line in lines))
-        ranked, self._last_groups = sorted(group, key=lambda line: -line["advantage"]), []
+        group = max(self._last_groups, key=lambda lines: max(line.get("advantage", 0) for line in lines))
+        ranked, self._last_groups = sorted(group, key=lambda line: -line.get("advantage", 0)), []
         prompt = group[0]["prompt"]
         self.screen.facts(
             {"  prompt": _one_line(prompt[-1]["content"] if isinstance(prompt[-1], dict) else prompt, keeps_end=True)}
         )
         for line in [*ranked[: count - 1], ranked[-1]] if 1 < count < len(ranked) else ranked[:count]:
-            label = "none" if line["reward"] is None else f"{line['reward']:.3g}"
-            self.screen.facts({f"  {label}": _one_line(line["completion"])})
+            self.screen.facts({f"  {_label(line)}": _one_line(_completion(line))})
 
 
-def _none_if_nan(value: float) -> float | None:
-    return None if math.isnan(value) else value
+def _label(line: dict[str, Any]) -> str:
+    if "reward" not in line:
+        return "sample"
+    return "none" if line["reward"] is None else f"{line['reward']:.3g}"
+
+
+def _completion(line: dict[str, Any]) -> str:
+    """Return an episode's last turn, after a short form of each tool call and each result."""
+    steps = [
+        f"[{call['function']['name']} {json.dumps(call['function']['arguments'], ensure_ascii=False)}]"
+        if call
+        else f"[{message['content']}]"
+        for message in line.get("messages", ())
+        for call in ([None] if message["role"] == "tool" else message.get("tool_calls", ()))
+    ]
+    return " ".join([*steps, line["completion"]])
 
 
 def _one_line(text: Any, keeps_end: bool = False) -> str:

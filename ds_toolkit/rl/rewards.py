@@ -6,16 +6,15 @@ Any failure is reported with the function's name and the row.
 import asyncio
 import inspect
 import math
-import signal
-import threading
-import time
+import pickle
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,15 +26,15 @@ from ds_toolkit.errors import UserError, first_line, suggestion
 from ds_toolkit.metrics import answer_labels
 from ds_toolkit.metrics import text as text_metrics
 from ds_toolkit.rl.built_in_rewards import NAMES, Rule, rule_named
+from ds_toolkit.rl.episodes import Transcript
 from ds_toolkit.rl.reward_model import RewardModel
 from ds_toolkit.utils import words
-from ds_toolkit.utils.python_files import import_file
+from ds_toolkit.utils.deadline import Overdue, deadline
+from ds_toolkit.utils.python_files import function_in
 from ds_toolkit.utils.text import numbered_repeats
 
 # Columns with these names are not passed on, since they would collide with arguments. TRL drops the first two too.
 _RESERVED = ("prompt", "completion", "prompts", "completions", "completion_ids")
-# How often the deadline is checked, which is how late a call may be interrupted.
-_TICK_SECONDS = 0.1
 # How long a function of --metrics may take for one answer.
 _METRIC_SECONDS = 600
 _BUILT_IN_SCORES = ("loss", "mean_token_accuracy", *answer_labels.NAMES, *text_metrics.NAMES)
@@ -45,13 +44,14 @@ class RewardInput(NamedTuple):
     """One prompt and its sampled completions, as the reward functions need them.
 
     `place` names the prompt's row for error messages, and `record` holds that row's data. `texts` and `tokens` are the
-    completions, as text and as token ids.
+    completions, as text and as token ids. With tools, a text is an episode's last turn, and `transcripts` has the rest.
     """
 
     place: str
     record: dict[str, Any]
     texts: list[str]
     tokens: list[list[int]]
+    transcripts: Sequence[Transcript] = ()
 
 
 @dataclass
@@ -73,7 +73,8 @@ class Rewards:
     A function gets all completions of one prompt in a single call, even if several ranks sampled them.
     """
 
-    def __init__(self, settings: Settings, flag: str = "reward_funcs") -> None:
+    def __init__(self, settings: Settings, flag: str = "reward_funcs", environment: str | None = None) -> None:
+        """`environment` is the name of an environment whose `get_reward` counts as one more function."""
         names, self._are_metrics = settings.value(flag) or [], flag == "metrics"
         if self._are_metrics:
             # Every evaluation of generated answers reports exact_match, so that one needs no function.
@@ -85,6 +86,8 @@ class Rewards:
                 f"--reward_weights is {self.weights}. Give a number for each of the {len(names)} --reward_funcs."
             )
         found = [_named(name, settings, f"--{flag}") for name in names]
+        if environment:
+            found, self.weights = [*found, (environment, _environment_reward)], [*self.weights, 1.0]
         self.names = numbered_repeats([name for name, _ in found])
         self.functions = [function for _, function in found]
         if self._are_metrics and self.models:
@@ -127,9 +130,11 @@ class Rewards:
             for number, (name, function) in enumerate(zip(self.names, self.functions, strict=True)):
                 for group, verdict in zip(groups, verdicts, strict=True):
                     call = _Call(name, number, group, verdict, self.timeout, self._are_metrics)
-                    with call.explained(), _deadline(self.timeout):
+                    with call.explained(), deadline(self.timeout):
                         if isinstance(function, RewardModel | Rule):
                             result = function.score(group.record, group.texts)
+                        elif function is _environment_reward:
+                            result = function(group)
                         else:
                             result = function(**call.arguments(), trainer_state=trainer_state)
                     if inspect.isawaitable(result):
@@ -141,10 +146,14 @@ class Rewards:
                     else:
                         call.store(result)
             for call, task in waiting:
-                with call.explained(), _deadline(self.timeout):
+                with call.explained(), deadline(self.timeout):
                     result = _result_of(task, self.timeout)
                 call.store(result)
         return verdicts
+
+
+def _environment_reward(group: RewardInput) -> list[float | None]:
+    return [transcript.reward for transcript in group.transcripts]
 
 
 def _is_taken(name: str) -> bool:
@@ -164,7 +173,7 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 def _result_of(task: asyncio.Task[Any], seconds: float) -> Any:
     """Run the event loop until `task` is done, and return its result.
 
-    The loop runs on this thread if possible, so that `_deadline` can interrupt a call that is stuck.
+    The loop runs on this thread if possible, so that `deadline` can interrupt a call that is stuck.
     """
     done = asyncio.wait([task], timeout=seconds)
     if _has_running_loop():
@@ -176,7 +185,7 @@ def _result_of(task: asyncio.Task[Any], seconds: float) -> Any:
     else:
         _event_loop().run_until_complete(done)
     if not task.done():
-        raise _Overdue
+        raise Overdue
     return task.result()
 
 
@@ -185,13 +194,6 @@ def _has_running_loop() -> bool:
         return asyncio.get_running_loop().is_running()
     except RuntimeError:
         return False
-
-
-class _Overdue(BaseException):
-    """Raised when a reward function exceeds its time limit.
-
-    It derives from `BaseException`, so that an `except Exception` in the reward function does not catch it.
-    """
 
 
 @dataclass
@@ -209,13 +211,31 @@ class _Call:
         record, count = self.group.record, len(self.group.texts)
         as_turns = isinstance(record["prompt"], list) and record["turns"]
         columns = {name: value for name, value in record["columns"].items() if name not in _RESERVED}
-        return {name: [value] * count for name, value in (columns | {"prompts": record["prompt"]}).items()} | {
-            "completions": [
-                [{"role": "assistant", "content": text}] if as_turns else text for text in self.group.texts
+        return (
+            {name: [value] * count for name, value in (columns | {"prompts": record["prompt"]}).items()}
+            | {
+                "completions": [
+                    [{"role": "assistant", "content": text}] if as_turns else text for text in self.group.texts
+                ],
+                "completion_ids": [list(tokens) for tokens in self.group.tokens],
+                "log_extra": lambda name, values: self.verdict.columns.update({str(name): list(values)}),
+                "log_metric": lambda name, value: self.verdict.metrics.append((str(name), float(value))),
+            }
+            | self._episode_arguments()
+        )
+
+    def _episode_arguments(self) -> dict[str, Any]:
+        """With tools, a completion is the list of its turns. An environment is a copy of its attributes."""
+        if not (transcripts := self.group.transcripts):
+            return {}
+        is_text = isinstance(self.group.record["prompt"], str)
+        return {
+            "prompts": [played.prompt[-1]["content"] if is_text else played.prompt for played in transcripts],
+            "completions": [transcript.messages for transcript in transcripts],
+            "environments": [
+                SimpleNamespace(**{name: pickle.loads(value) for name, value in transcript.environment.items()})
+                for transcript in transcripts
             ],
-            "completion_ids": [list(tokens) for tokens in self.group.tokens],
-            "log_extra": lambda name, values: self.verdict.columns.update({str(name): list(values)}),
-            "log_metric": lambda name, value: self.verdict.metrics.append((str(name), float(value))),
         }
 
     def _failure(self, what: str, remedy: str) -> UserError:
@@ -227,7 +247,7 @@ class _Call:
         """Turn a timeout or any error in the block into a `UserError` that names the function and the row."""
         try:
             yield
-        except _Overdue:
+        except Overdue:
             remedy = "Correct it" if self.is_metric else "Correct it, or raise --reward_timeout"
             raise self._failure(f"gave no result in {self.timeout:g} s", remedy) from None
         except (Exception, SystemExit, asyncio.CancelledError) as error:
@@ -264,65 +284,17 @@ def _is_number(value: Any) -> bool:
         return False
 
 
-@contextmanager
-def _deadline(seconds: float) -> Iterator[None]:
-    """Limit the time of a `with` block: raise `_Overdue` in it after `seconds`, and again every second after that.
-
-    The limit uses signals, so it has no effect outside the main thread. The block is not moved to a worker thread,
-    because reward functions that check mathematical answers need the main thread for their own timeouts. Those timeouts
-    use SIGALRM, so this function uses other signals.
-    """
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    is_over, main_thread, due = threading.Event(), threading.get_ident(), time.monotonic() + seconds
-
-    # A timer thread sends SIGRTMIN, which interrupts a call that is waiting. That thread cannot run while a regular
-    # expression is being matched, so the kernel's CPU-time timer also sends a signal, SIGVTALRM.
-    def interrupt(*_: Any) -> None:
-        nonlocal due
-        if not is_over.is_set() and time.monotonic() >= due:
-            due = time.monotonic() + 1
-            raise _Overdue
-
-    def send_signals() -> None:
-        while not is_over.wait(max(due - time.monotonic(), _TICK_SECONDS)):
-            signal.pthread_kill(main_thread, signal.SIGRTMIN)
-
-    signal.signal(signal.SIGRTMIN, interrupt)
-    signal.signal(signal.SIGVTALRM, interrupt)
-    # Any thread may receive SIGVTALRM. Restart that thread's system call instead of failing it.
-    signal.siginterrupt(signal.SIGVTALRM, False)
-    threading.Thread(target=send_signals, name="ds_toolkit-reward-timer", daemon=True).start()
-    try:
-        signal.setitimer(signal.ITIMER_VIRTUAL, _TICK_SECONDS, _TICK_SECONDS)
-        yield
-    finally:
-        is_over.set()
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-
-
 def _named(name: str, settings: Settings, flag: str) -> tuple[str, Any]:
     """Resolve one entry of `flag`. Return its name for the logs, and its reward function."""
     if isinstance(name, NamedFunction):
         return str(name), name.function
     if rule := rule_named(name, flag):
         return name.partition(":")[0], rule
-    file, is_file, function = name.rpartition(".py:")
-    if is_file:
-        return function, _function_in(f"{file}.py", function, flag)
-    if name.endswith(".py"):
-        raise UserError(f"{flag} names the file {name}, and no function in it. Give {name}:NAME.")
+    if ".py:" in name or name.endswith(".py"):
+        return name.rpartition(".py:")[2], function_in(name, flag)
     if "/" not in name and not Path(name).is_dir():
         raise UserError(
             f"{flag} has {name!r}.{suggestion(name, NAMES)} Give FILE.py:FUNCTION, a reward "
             "model's folder, exact_match, final_number or regex:PATTERN."
         )
     return Path(name).name, RewardModel(name, settings)
-
-
-def _function_in(file: str, name: str, flag: str) -> Callable[..., Any]:
-    functions = {key: value for key, value in vars(import_file(file, flag)).items() if callable(value)}
-    if name not in functions:
-        raise UserError(f"{flag}: {file} has no function {name!r}.{suggestion(name, functions)}")
-    return functions[name]  # type: ignore[no-any-return]

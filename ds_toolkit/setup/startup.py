@@ -55,6 +55,7 @@ from ds_toolkit.train.job import Job
 from ds_toolkit.train.reference import ReferencePass
 from ds_toolkit.train.second_model import SecondModel
 from ds_toolkit.train.step.grpo import RolloutSource
+from ds_toolkit.train.step.on_policy import OnPolicySource
 from ds_toolkit.train.step.runner import StepRunner, TorchRunner, ZeroRunner
 from ds_toolkit.train.step.source import StepSource
 from ds_toolkit.train.trainer import StepTrainer
@@ -142,7 +143,7 @@ def add_reports(trainer: StepTrainer, screen: Screen, folder: Path | None) -> No
         if folder:
             trainer.add_callback(MetricsFile(folder))
         trainer.add_callback(ProgressReport(screen, trainer.meter))
-        if isinstance(trainer.source, RolloutSource):
+        if isinstance(trainer.source, OnPolicySource):
             trainer.add_callback(CompletionsReport(trainer.source, screen, folder))
 
 
@@ -215,7 +216,7 @@ def build_trainer(
 
         stage = Stage(model, placement, job.dims.stage, world.device)
         rank_model, runner_class = RankModel(job, model, StagedModel(stage), stage), PipelineRunner
-    source_class = RolloutSource if job.task.sampling else StepSource
+    source_class = RolloutSource if job.task.rewarded else OnPolicySource if job.task.sampling else StepSource
     runner = (make_runner or runner_class)(source_class(rank_model))
     trainer = StepTrainer(runner, arguments, screen.track, scheduler)
     open_model = (lambda: _second_model(trainer.job)) if job.second_model else partial(_own_reference, trainer)

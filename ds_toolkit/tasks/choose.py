@@ -79,7 +79,7 @@ def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, S
     """
     if settings.value("teacher_model_name_or_path"):
         return "distillation"
-    if settings.value("reward_funcs"):
+    if settings.has_rewards:
         return "grpo"
     is_classifier = source.head is Head.CLASSIFIER
     # The test file counts only for a classifier, because a generating model merely answers that file's prompts.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ds_toolkit.batching.batches import Batch, TokenBatch, with_terms
 from ds_toolkit.batching.collate import DecoderCollator
-from ds_toolkit.config.facts import CHECKED, PATH, TRACE, flag
+from ds_toolkit.config.facts import CHECKED, PATH, TRACE, flag, flags_of
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.records import Source
 from ds_toolkit.errors import UserError
@@ -17,17 +17,24 @@ from ds_toolkit.models.load.second_model import open_second_model, second_model_
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.ops.loss.divergence import Divergence, TeacherHead
 from ds_toolkit.ops.loss.head_loss import through_head
+from ds_toolkit.rl.sampling import Sampling
 from ds_toolkit.tasks.causal_lm import CausalLM
 from ds_toolkit.tasks.parts.balancing import without_router_loss
 from ds_toolkit.tasks.parts.cross_entropy import token_loss
 from ds_toolkit.tasks.parts.generator import DecoderFlags, TextGenerator
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.parts.objective import Loss, Objective, StepContext
+from ds_toolkit.tasks.parts.prompts import PromptEncoder, SamplingFlags, with_sampling_defaults
 from ds_toolkit.tasks.task import Task
 from ds_toolkit.tokenize.decoder import SupervisedEncoder
 
+# The flags that have no meaning when only the rows' prompts are read.
+_FOR_ANSWERS = (
+    *("train_on_inputs", "packing", "dataset_text_field", "predict_with_generate", "generation_max_length", "metrics"),
+)
 
-class DistillationFlags(DecoderFlags, task="distillation"):
+
+class DistillationFlags(DecoderFlags, SamplingFlags, task="distillation"):
     """The flags of --task distillation, which name the teacher and choose the divergence to minimise."""
 
     accepts = (*DecoderFlags.accepts, "train_on_inputs", "packing", "dataset_text_field")
@@ -35,6 +42,7 @@ class DistillationFlags(DecoderFlags, task="distillation"):
     teacher_model_name_or_path: str | None = flag(None, "the teacher model to imitate", CHECKED | PATH | TRACE)
     beta: float = flag(1.0, "0 is the forward KL, 1 the reverse KL, and between is a JSD", CHECKED | TRACE, at_least=0)
     temperature: float = flag(1.0, "divides both models' logits", CHECKED | TRACE, at_least=0)
+    lmbda: float = flag(0.0, "1 learns on the student's own samples, and 0 on the rows' answers", CHECKED, at_least=0)
 
 
 class DistillationBatch(TokenBatch):
@@ -134,17 +142,46 @@ class Distillation(Task):
     is_causal = can_pack = splits_rows = is_deterministic = True
 
     @classmethod
-    def build(cls, source: ModelSource, settings: Settings, training: Source | None) -> Self:
+    def build(cls, source: ModelSource, settings: Settings, training: Source | None) -> "Distillation":
         flags = DistillationFlags.of(settings)
-        if not (name := flags.teacher_model_name_or_path):
+        if not flags.teacher_model_name_or_path:
             raise UserError("distillation needs a model to learn from. Name it with --teacher_model_name_or_path.")
         if flags.beta > 1 or not flags.temperature:
             raise UserError("distillation takes a --beta from 0 to 1, and a --temperature above 0. Correct that.")
-        encoder = SupervisedEncoder(without_router_loss(source, cls.name), settings)
-        teacher_settings = second_model_settings(encoder.settings, name, load_in_4bit=None)
-        teacher = CausalLM.build(
-            open_second_model(teacher_settings, source, "teacher_model_name_or_path"), teacher_settings, None
-        )
-        encoder.max_length = min(encoder.max_length, teacher.encoder.max_length)
-        objective = TeacherDivergence(teacher, flags.temperature, flags.beta)
-        return cls(encoder, DecoderCollator(encoder), objective, TextGenerator(encoder), teacher=teacher)
+        if flags.lmbda not in (0, 1):
+            raise UserError(
+                "--lmbda is 0 or 1, since a run does not mix the rows' answers with the student's samples. Train with "
+                "--lmbda 0 first, and go on from its output with --lmbda 1."
+            )
+        source = without_router_loss(source, cls.name)
+        if flags.lmbda:
+            return OnPolicyDistillation.on_prompts(source, settings)
+        if idle := settings.given & flags_of(SamplingFlags).keys():
+            raise UserError(f"--{min(idle)} is for the student's own samples. Drop it, or add --lmbda 1.")
+        encoder = SupervisedEncoder(source, settings)
+        objective = _divergence(source, encoder.settings)
+        encoder.max_length = min(encoder.max_length, objective.teacher.encoder.max_length)
+        return cls(encoder, DecoderCollator(encoder), objective, TextGenerator(encoder), teacher=objective.teacher)
+
+
+class OnPolicyDistillation(Distillation):
+    """Distillation with --lmbda 1: the student answers each prompt, and learns the teacher's view of its own tokens."""
+
+    has_loss_pass = splits_rows = False
+
+    @classmethod
+    def on_prompts(cls, source: ModelSource, settings: Settings) -> Self:
+        if idle := [name for name in _FOR_ANSWERS if name in settings.given and settings.value(name)]:
+            raise UserError(f"--{idle[0]} needs the rows' answers, and --lmbda 1 reads only their prompts. Drop it.")
+        encoder = PromptEncoder(source, with_sampling_defaults(settings, "--lmbda 1", source.position_limit))
+        objective, length = _divergence(source, encoder.settings), encoder.completion_length
+        encoder.limit_rows(objective.teacher.encoder.max_length)
+        parts = DecoderCollator(encoder), objective, TextGenerator(encoder, length)
+        return cls(encoder, *parts, teacher=objective.teacher, sampling=Sampling(encoder, length))
+
+
+def _divergence(student: ModelSource, settings: Settings) -> TeacherDivergence:
+    flags = DistillationFlags.of(settings)
+    teacher_settings = second_model_settings(settings, str(flags.teacher_model_name_or_path), load_in_4bit=None)
+    source = open_second_model(teacher_settings, student, "teacher_model_name_or_path")
+    return TeacherDivergence(CausalLM.build(source, teacher_settings, None), flags.temperature, flags.beta)

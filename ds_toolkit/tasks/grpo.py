@@ -12,33 +12,32 @@ from ds_toolkit.batching.batches import Batch, BatchFormat
 from ds_toolkit.batching.collate import DecoderCollator, next_tokens
 from ds_toolkit.config.facts import CHECKED, TRACE, flag
 from ds_toolkit.config.settings import Settings
-from ds_toolkit.config.task_flags import TaskFlags
-from ds_toolkit.data.examples import IGNORED, Example, Prompted, RowSchema
+from ds_toolkit.data.examples import Chat, Example, Prompted, RowSchema
 from ds_toolkit.data.fields import Fields
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
-from ds_toolkit.data.schemas.prompts import is_tokenised, prompt_schema
+from ds_toolkit.data.schemas.prompts import is_tokenised
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.ops.loss.head_loss import Supervision
 from ds_toolkit.rl.built_in_rewards import require_number
 from ds_toolkit.rl.rewards import Rewards
-from ds_toolkit.rl.sampling import RolloutBatch, Sampling
+from ds_toolkit.rl.sampling import RewardedSampling, RolloutBatch
+from ds_toolkit.rl.tools.chat import ToolChat
+from ds_toolkit.rl.tools.toolbox import Toolbox
 from ds_toolkit.tasks.parts.balancing import without_router_loss
 from ds_toolkit.tasks.parts.generator import TextGenerator
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.parts.objective import Loss, Objective
+from ds_toolkit.tasks.parts.prompts import PromptEncoder, SamplingFlags, with_sampling_defaults
 from ds_toolkit.tasks.task import Task
-from ds_toolkit.tokenize.decoder import DecoderEncoder
-from ds_toolkit.tokenize.encoder import USUAL_LENGTH
 
-_USUAL_COMPLETION_LENGTH = 512
 # The number of prompts, longest first, that are checked against a reward model's position limit before training.
 _TRIED_PROMPTS = 32
 
 
-class GrpoFlags(TaskFlags, task="grpo"):
+class GrpoFlags(SamplingFlags, task="grpo"):
     """The flags of --task grpo, which set the reward functions, the sampling of completions and the loss."""
 
     accepts = (
@@ -53,11 +52,7 @@ class GrpoFlags(TaskFlags, task="grpo"):
     reward_timeout: float = flag(300.0, "seconds that a reward function may take for one group", at_least=0.001)
     num_generations: int = flag(8, "completions to sample for each prompt", CHECKED, at_least=2)
     num_generations_eval: int | None = flag(None, "the same in evaluation (default: --num_generations)", at_least=1)
-    max_completion_length: int | None = flag(
-        None, "the most tokens in a completion (default: 512)", CHECKED, at_least=1
-    )
     temperature: float = flag(1.0, "the sampling temperature", CHECKED | TRACE, at_least=0)
-    top_p: float = flag(1.0, "sample from the likeliest tokens whose probabilities add up to this", CHECKED)
     # The default is None, and not 0, because checkpoints record it.
     beta: float | None = flag(
         None, "the weight of the KL to the starting model (default: 0)", CHECKED | TRACE, at_least=0
@@ -72,10 +67,17 @@ class GrpoFlags(TaskFlags, task="grpo"):
         "group", "divide advantages by the standard deviation of the group's or the batch's rewards", CHECKED
     )
     mask_truncated_completions: bool = flag(False, "leave completions that were cut off out of the loss", CHECKED)
-    ds3_gather_for_generation: bool | None = flag(
-        None, "ZeRO-3: gather the whole model once for a step's sampling (default: on if memory allows)"
+    importance_sampling_level: Literal["token", "sequence"] = flag(
+        "token", "clip each token's probability ratio, or their geometric mean over a completion (GSPO)", CHECKED
     )
-    num_completions_to_print: int = flag(2, "completions to show with each logged step", at_least=0)
+    tools: list[str] | None = flag(None, "functions that the model may call, each as FILE.py:FUNCTION", CHECKED)
+    environment_factory: str | None = flag(
+        None, "FILE.py:CLASS of an environment, which is reset for each episode and whose methods are tools", CHECKED
+    )
+    max_tool_calling_iterations: int | None = flag(
+        None, "the most turns of an episode whose calls are answered (default: no limit)", CHECKED, at_least=1
+    )
+    tool_timeout: float = flag(30.0, "seconds that one call of a tool may take", at_least=0.001)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,39 +94,42 @@ class _Tempered(Supervision):
         return losses, gradient.div_(self.temperature).to(logits.dtype)
 
 
-class PromptEncoder(DecoderEncoder):
-    """Tokenises the prompts for which GRPO samples completions.
-
-    Each tokenised row also keeps the original columns from the data file, because the reward functions read them.
-    """
+class GrpoEncoder(PromptEncoder):
+    """Tokenises GRPO's prompts with the tools' descriptions, and checks that the rewards can judge their rows."""
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:
         super().__init__(source, settings)
-        self.completion_length = self.length_of("max_completion_length", 0)
-        self.max_prompt_length = self.max_length - self.completion_length
-        if self.max_prompt_length < 1:
+        toolbox = Toolbox(self.settings) if self.settings.has_tools else None
+        self.tools = (toolbox, ToolChat(self, toolbox.schemas)) if toolbox else None
+        self.rewards = Rewards(
+            self.settings, environment=toolbox.environment if toolbox and toolbox.has_reward else None
+        )
+        if not self.rewards.names:
             raise UserError(
-                f"--max_completion_length takes all {self.max_length} tokens of a row, and leaves no prompt. Lower it, "
-                "or raise --max_length."
+                "grpo needs something to judge its completions. Name it with --reward_funcs, or give an environment "
+                "that has a method get_reward."
             )
-        self.rewards = Rewards(self.settings)
-
-    @property
-    def usual_length(self) -> int:
-        return self.settings.max_length or min(self.max_length, USUAL_LENGTH + self.completion_length)
 
     def identity(self) -> object:
-        return super().identity(), self.max_prompt_length, self.rewards.need_numbers
+        return super().identity(), self.rewards.need_numbers, self.tools and self.tools[0].schemas
 
     def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
-        return self.adopt(prompt_schema(fields, self.prompting.with_prompt_column(fields), source))
+        schema = super().recognise(fields, source, split)
+        if self.tools and not schema.is_chat:
+            raise UserError(
+                f"Tools are described to the model by its chat template, and the prompts of {source} do not go through "
+                "that. Give them as turns or as text with --apply_chat_template."
+            )
+        if self.tools:
+            self.tools[1].choose_response_template()
+        return schema
 
     def encode(self, example: Example) -> Row:
-        prompt, record = (example.prompt, example.record) if isinstance(example, Prompted) else (example, None)
-        sequence = self.sequences.of(prompt)[-1]
-        size = len(sequence.encoded.tokens)
-        row = self.sequences.cut(sequence, size) | {"labels": [IGNORED] * size, "record": record}
-        return row | {"items": 1, "learnt": 0, "tokens_cut": max(0, size - self.max_prompt_length)}
+        prompt = example.prompt if isinstance(example, Prompted) else example
+        if not (self.tools and isinstance(prompt, Chat)):
+            return super().encode(example)
+        prompt = replace(prompt, tools=self.tools[0].schemas, is_from_pair=False)
+        return super().encode(replace(example, prompt=prompt) if isinstance(example, Prompted) else prompt)
 
     def encode_all(self, example: Example) -> list[Row]:
         if self.rewards.need_numbers and isinstance(example, Prompted):
@@ -201,7 +206,11 @@ class ClippedSurrogate(Objective[RolloutBatch]):
         advantages, weights = batch["advantages"].index_select(0, owners), batch["weights"].index_select(0, owners)
         if "kept" in batch:
             batch["kept"].logs = logs.detach()
-        ratios = (logs - batch.get("old", logs.detach())).exp()
+        log_ratios = logs - batch.get("old", logs.detach())
+        ratios = token_ratios = log_ratios.exp()
+        if flags.importance_sampling_level == "sequence" and "old" in batch:
+            # Each token gets its episode's ratio as a value, and its own gradient. Their sum is the ratio's gradient.
+            ratios = (_episode_means(log_ratios.detach(), batch).index_select(0, owners) + (logs - logs.detach())).exp()
         upwards = flags.epsilon if flags.epsilon_high is None else flags.epsilon_high
         low, high = 1 - flags.epsilon, 1 + upwards
         losses = -torch.minimum(ratios * advantages, ratios.clamp(low, high) * advantages)
@@ -214,7 +223,7 @@ class ClippedSurrogate(Objective[RolloutBatch]):
         if flags.beta:
             gaps = batch["reference"] - logs
             # Multiplying by the ratio gives the estimate the gradient of the true KL.
-            metrics["kl"] = (gaps.expm1() - gaps) * ratios
+            metrics["kl"] = (gaps.expm1() - gaps) * token_ratios
             losses = losses + flags.beta * metrics["kl"]
         means = {name: (values * (weights > 0)).sum() * batch["per_token"] for name, values in metrics.items()}
         return Loss((losses * weights).sum(), means)
@@ -226,7 +235,17 @@ class ClippedSurrogate(Objective[RolloutBatch]):
 
     def facts(self) -> dict[str, str]:
         kl = f", with a KL to the starting model at beta {self.flags.beta:g}" if self.flags.beta else ""
-        return {"objective": f"{self.flags.loss_type} loss, without dropout{kl}"}
+        level = " on sequence-level ratios" if self.flags.importance_sampling_level == "sequence" else ""
+        return {"objective": f"{self.flags.loss_type} loss{level}, without dropout{kl}"}
+
+
+def _episode_means(log_ratios: Tensor, batch: RolloutBatch) -> Tensor:
+    """Return the mean of the tokens' log-ratios over each row's episode."""
+    if "episode_log_ratios" in batch:
+        return batch["episode_log_ratios"]
+    sums = torch.zeros_like(batch["advantages"])
+    counts = sums.index_add(0, batch["owners"], torch.ones_like(log_ratios))
+    return sums.index_add(0, batch["owners"], log_ratios) / counts.clamp(min=1)
 
 
 class Grpo(Task[RolloutBatch]):
@@ -242,14 +261,14 @@ class Grpo(Task[RolloutBatch]):
     @classmethod
     def build(cls, source: ModelSource, settings: Settings, training: Source | None) -> Self:
         settings = _completed_settings(settings, source.position_limit)
-        encoder = PromptEncoder(without_router_loss(source, cls.name), settings)
+        encoder = GrpoEncoder(without_router_loss(source, cls.name), settings)
         collator, length = RolloutCollator(DecoderCollator(encoder)), encoder.completion_length
         return cls(
             encoder,
             collator,
             ClippedSurrogate(GrpoFlags.of(settings)),
             TextGenerator(encoder, length),
-            sampling=Sampling(encoder, encoder.rewards, length),
+            sampling=RewardedSampling(encoder, length, encoder.rewards, encoder.tools),
         )
 
 
@@ -259,20 +278,11 @@ def _has_answers(rows: Rows) -> bool:
 
 def _completed_settings(settings: Settings, position_limit: int | None) -> Settings:
     """Refuse flags that GRPO cannot honour, and fill in its defaults."""
-    flags = GrpoFlags.of(settings)
-    if not flags.reward_funcs:
-        raise UserError("grpo needs something to judge its completions. Name it with --reward_funcs.")
-    if not (flags.temperature and 0 < flags.top_p <= 1):
-        raise UserError("grpo samples, at a --temperature above 0 and a --top_p above 0 and at most 1. Correct that.")
-    if settings.long_rows == "cut" and "long_rows" in settings.given:
-        raise UserError("A prompt that is cut asks something else, so grpo leaves long ones out. Drop --long_rows.")
+    if not settings.has_tools and (idle := settings.given & {"max_tool_calling_iterations", "tool_timeout"}):
+        raise UserError(f"--{min(idle)} does nothing without --tools or --environment_factory. Drop it.")
     best_by = settings.forwarded.get("metric_for_best_model")
     if best_by in ("loss", "eval_loss") and "metric_for_best_model" in settings.given:
         raise UserError("grpo's evaluation measures rewards, and no loss. Use --metric_for_best_model reward.")
     if best_by or settings.forwarded.get("load_best_model_at_end"):
         settings = settings.with_defaults({"metric_for_best_model": "reward"})
-    room = (settings.max_length or position_limit or 2 * _USUAL_COMPLETION_LENGTH) // 2
-    length = flags.max_completion_length or min(_USUAL_COMPLETION_LENGTH, room)
-    if settings.long_rows == "cut" or settings.max_length:
-        settings = replace(settings, long_rows="drop")
-    return settings.updated({"max_completion_length": length})
+    return with_sampling_defaults(settings, "grpo", position_limit)

@@ -17,7 +17,7 @@ from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.rl.sampling import Sampling
+from ds_toolkit.rl.sampling import RewardedSampling, Sampling
 from ds_toolkit.tasks.parts.generator import TextGenerator
 from ds_toolkit.tasks.parts.objective import Objective
 from ds_toolkit.tasks.parts.predictor import BasePredictor
@@ -116,6 +116,11 @@ class Task(Generic[B]):
         return self.teacher or self.reference
 
     @property
+    def rewarded(self) -> RewardedSampling | None:
+        """The task's `sampling`, if reward functions judge the samples."""
+        return self.sampling if isinstance(self.sampling, RewardedSampling) else None
+
+    @property
     def generates(self) -> bool:
         """Whether predictions are generated text, and not the outputs of one forward pass."""
         return self.head.generates
@@ -129,7 +134,7 @@ class Task(Generic[B]):
     @property
     def score_names(self) -> tuple[str, ...]:
         """The names of the metrics that evaluation reports besides the loss, with the most important metric first."""
-        return self.sampling.score_names if self.sampling else self.predictor.score_names
+        return self.rewarded.score_names if self.rewarded else self.predictor.score_names
 
     def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
         """Return the predictor's built-in metrics for these predictions, together with the user's custom metrics.

@@ -52,8 +52,8 @@ def verify_fast_paths(job: Job, model: nn.Module) -> None:
     task, job.loaded.module, job.loaded.device = job.task, model, job.world.device
     if task.generates:
         task.encoder.adapt_generation(model.generation_config)
-    if task.sampling:
-        for reward_model in task.sampling.rewards.models:
+    if task.rewarded:
+        for reward_model in task.rewarded.rewards.models:
             reward_model.load(job.world.device)
     _keep(job, remembered(job, probe_runner(job), check_model))
 

@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 import traceback
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -10,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from ds_toolkit.errors import ToolkitError, UserError, first_line
+from ds_toolkit.errors import ToolkitError, UserError, first_line, suggestion
 from ds_toolkit.utils.files import require_file
 
 
@@ -32,6 +33,19 @@ def import_file(file: str, flag: str) -> ModuleType:
         raise UserError(
             f"{flag}: importing {path} raised {type(error).__name__} ({first_line(error)}){location}. Correct that."
         ) from error
+
+
+def function_in(name: str, flag: str) -> Callable[..., Any]:
+    """Return the function or class that FILE.py:NAME names."""
+    file, is_file, wanted = name.rpartition(".py:")
+    if name.endswith(".py"):
+        raise UserError(f"{flag} names the file {name}, and no function in it. Give {name}:NAME.")
+    if not is_file:
+        raise UserError(f"{flag} has {name!r}. Give FILE.py:NAME.")
+    functions = {key: value for key, value in vars(import_file(f"{file}.py", flag)).items() if callable(value)}
+    if wanted not in functions:
+        raise UserError(f"{flag}: {file}.py has no function {wanted!r}.{suggestion(wanted, functions)}")
+    return functions[wanted]  # type: ignore[no-any-return]
 
 
 @cache

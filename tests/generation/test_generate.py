@@ -6,7 +6,6 @@ import torch
 from transformers import AutoTokenizer
 
 from ds_toolkit import UserError, generate
-from ds_toolkit.ops.sampler import SeededSampling
 from tests.support import fault_injection, reference, tiny
 from tests.support.ranks import exhaustive, read_lines, toolkit, write_lines
 
@@ -51,13 +50,6 @@ def test_an_adapter_generates(model_folder, tmp_path):
     model.save_pretrained(tmp_path)
     (row,) = quietly(tmp_path, "the cat", max_new_tokens=8)
     assert [row["output"]] == alone(model, model_folder("llama"), "the cat", max_new_tokens=8)
-
-
-def test_streams_sample_from_the_distribution():
-    chances = torch.tensor([0.6, 0.3, 0.1, 0.0])
-    streams = SeededSampling(lambda _, scores: scores, list(range(4000)), torch.device("cpu"))
-    counts = streams(None, chances.log().repeat(4000, 1)).argmax(dim=1).bincount(minlength=4)
-    assert (counts / 4000).tolist() == pytest.approx(chances.tolist(), abs=0.025) and counts[3] == 0
 
 
 @pytest.mark.parametrize("beams", [1, 2])

@@ -10,7 +10,9 @@ from transformers.integrations import moe
 from ds_toolkit import Model
 from ds_toolkit.compat.torch import grouped_mm
 from ds_toolkit.compat.torch.grouped_mm import autocast_grouped_products
-from ds_toolkit.ops.sampler import Group, Sampler
+from ds_toolkit.ops.attention.packing import enable_packing
+from ds_toolkit.ops.decoding.requests import Group, Rules
+from ds_toolkit.ops.decoding.sampler import SharedCacheSampler
 from tests.support import tiny
 from tests.support.ranks import exhaustive
 
@@ -66,8 +68,9 @@ def test_sampling_casts_the_experts_once():
     autocast_grouped_products()
     model = tiny.model("mixtral").eval()
     weights = list(model.parameters())
-    sampler = Sampler(model, torch.device("cpu"), [-1], max_length=5, temperature=1, top_p=1)
+    enable_packing(model)
+    sampler = SharedCacheSampler(model, torch.device("cpu"), Rules(()), slots=2)
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), ExpertOperators([4, 32, 96]) as seen:
-        sampler.sample([Group([5, 6], [0, 1])])
+        sampler.sample([Group([5, 6], [0, 1], 5)])
     assert seen.dtypes == {torch.bfloat16} and seen.casts == model.config.num_hidden_layers
     assert all(now is before for now, before in zip(model.parameters(), weights, strict=True))

@@ -168,7 +168,7 @@ class Case:
         scores = read_json(values["output_dir"] / "comparison.json")["models"][-1]["scores"]
         assert scores and ("token_sum" in scores) == has_answers, scores
         if has_plain_loss and is_exact:
-            expected = self._loss(self._saved().eval(), self._base())(self.rows).item()
+            expected = self._loss(self._saved().eval().requires_grad_(), self._base())(self.rows).item()
             assert scores["loss"] == pytest.approx(expected, rel=reference.TOLERANCE)
 
     def check(self):

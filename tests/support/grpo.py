@@ -13,11 +13,9 @@ FILE = __file__
 ENDS = [tiny.END, *range(100, 140)]
 
 
-def prompts(count=23):
+def prompts(count=23, lengths=(1, 4, 30), prefix="Worked example. "):
     draw = random.Random(0)
-    texts = [
-        "Worked example. " * (at % 2) + "".join(draw.choices("abc ", k=draw.choice((1, 4, 30)))) for at in range(count)
-    ]
+    texts = [prefix * (at % 2) + "".join(draw.choices("abc ", k=draw.choice(lengths))) for at in range(count)]
     return [{"prompt": f"{text}:", "Divisor": 2 + at % 3} for at, text in enumerate(texts)]
 
 
@@ -33,6 +31,21 @@ def brief(prompts, completions, Divisor, **_):  # noqa: N803 (a column keeps its
 def token_logs(model, prompt, completion, temperature):
     logits = model(input_ids=torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
     return (logits / temperature).log_softmax(dim=1)[range(len(completion)), completion]
+
+
+def sampled_row(line):
+    """The row of a line of completions.jsonl that has one turn."""
+    prompt, completion = tiny.tokenizer()(line["prompt"])["input_ids"], line["completion_ids"]
+    return {"input_ids": prompt + completion, "labels": [-100] * len(prompt) + completion}
+
+
+def episode_logs(model, line, temperature):
+    """The log-probabilities of a line's sampled tokens, each in the sequence that it was sampled in."""
+    found = []
+    for row in line.get("sequences") or [sampled_row(line)]:
+        logs = token_logs(model, row["input_ids"][:1], row["input_ids"][1:], temperature)
+        found.append(logs[torch.tensor(row["labels"][1:]) != -100])
+    return torch.cat(found)
 
 
 def advantages(groups, scale_rewards="group", **_):
@@ -52,14 +65,15 @@ def loss(model, start, lines, old=None, **options):
     assert [round(line["advantage"], 6) for line in lines] == [round(each, 6) for each in gains]
     terms, divergences, clipped, logs = [], [], [], []
     for at, (line, gain) in enumerate(zip(lines, gains, strict=True)):
-        tokens = tiny.tokenizer()(line["prompt"])["input_ids"], line["completion_ids"]
-        logs.append(token_logs(model, *tokens, temperature))
-        if options.get("mask_truncated_completions") and tokens[1][-1] not in ENDS:
+        logs.append(episode_logs(model, line, temperature))
+        if options.get("mask_truncated_completions") and line["completion_ids"][-1] not in ENDS:
             continue
-        ratio = (logs[-1] - (old or logs)[at].detach()).exp()
+        log_ratio = logs[-1] - (old or logs)[at].detach()
+        is_whole = options.get("importance_sampling_level") == "sequence"
+        ratio = (log_ratio.mean().expand_as(log_ratio) if is_whole else log_ratio).exp()
         bounded = ratio.clamp(1 - low, 1 + options.get("epsilon_high", low))
-        gap = token_logs(start, *tokens, temperature).detach() - logs[-1]
-        divergences.append((gap.exp() - gap - 1) * ratio)
+        gap = episode_logs(start, line, temperature).detach() - logs[-1]
+        divergences.append((gap.exp() - gap - 1) * log_ratio.exp())
         clipped.append(bounded * gain < ratio * gain)
         terms.append(beta * divergences[-1] - torch.minimum(ratio * gain, bounded * gain))
     value = {

@@ -17,6 +17,13 @@ METHODS = {
     "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none", "mask_truncated_completions": True},
     "iterated": {"num_iterations": 2, "beta": 0.1, "epsilon": 0.05, "epsilon_high": 0.1, "num_train_epochs": 1},
 }
+METHODS["gspo"] = METHODS["iterated"] | {"importance_sampling_level": "sequence", "loss_type": "grpo", "epsilon": 0.02}
+
+
+def sharded(tmp_path):
+    """ZeRO-3 with no room for a whole model, so that each token gathers it."""
+    zero = {"stage": 3, "stage3_max_live_parameters": 1000, "stage3_param_persistence_threshold": 0}
+    return {"ranks": 2, "deepspeed": write_lines(tmp_path / "zero3.json", [{"zero_optimization": zero}])}
 
 
 class Case:

@@ -19,13 +19,12 @@ from ds_toolkit.config.parsing import typed_values
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.rollouts import advantages, weighted_rewards
 from ds_toolkit.errors import UserError
-from ds_toolkit.ops import sampler
-from ds_toolkit.ops.sampler import Completion, Group, Sampler
+from ds_toolkit.ops.decoding.requests import Completion
 from ds_toolkit.rl.reward_model import RewardModel
 from ds_toolkit.rl.rewards import RewardInput, Rewards
 from ds_toolkit.train.step.rollouts import share_of
 from tests.support import grpo, tiny
-from tests.support.tasks import shown, splits_of, task_for, verified
+from tests.support.tasks import shown, splits_of, task_for
 
 CPU = torch.device("cpu")
 ASKED = [{"role": "user", "content": "Hi"}]
@@ -370,55 +369,3 @@ def test_steps_that_repeat_their_rows_resume_in_between():
         assert [each.tolist() for each in StepOrder(5, 2, None, start=position, repeats=3)] == whole[done:]
         position = order.after(position, len(step))
     assert position == Position(epoch=1)
-
-
-def sampled_plainly(model, prompt, seed, length, temperature):
-    stream, tokens = torch.Generator().manual_seed(seed), []
-    while len(tokens) < length and not set(tokens) & set(grpo.ENDS):
-        logs = (model(torch.tensor([prompt + tokens])).logits[0, -1] / temperature).log_softmax(dim=0)
-        tokens.append(int((logs - (-torch.rand(len(logs), generator=stream).log()).log()).argmax()))
-    return tokens
-
-
-@torch.no_grad()
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "mistral", "lfm2", "bloom", "mamba"])
-def test_a_completion_is_what_its_seed_gives_alone(kind, monkeypatch):
-    monkeypatch.setattr(sampler, "SPARE_POSITIONS", 2)
-    model, sizes = tiny.model(kind).eval(), []
-    groups = [Group(list(range(5, 5 + length)), [length * 10 + at for at in range(6)]) for length in (17, 1, 4)]
-    with model.register_forward_pre_hook(
-        lambda _, __, inputs: sizes.append(inputs["input_ids"].shape), with_kwargs=True
-    ):
-        found = Sampler(model, CPU, grpo.ENDS, 14, 0.8, 1.0).sample(groups)
-    wanted = [(group.prompt, seed) for group in groups for seed in group.seeds]
-    assert [each.tokens for each in found] == [sampled_plainly(model, *each, 14, 0.8) for each in wanted]
-    for each, (prompt, _) in zip(found, wanted, strict=True):
-        assert each.log_probability == pytest.approx(
-            grpo.token_logs(model, prompt, each.tokens, 0.8).sum().item(), rel=1e-4
-        )
-        assert each.is_truncated == (each.tokens[-1] not in grpo.ENDS)
-    # Each prompt is read once, and hardly a token is computed after its completion's end.
-    assert sizes[0] == (3, 17) and {size[1] for size in sizes[1:]} == {1}
-    assert sum(size[0] for size in sizes[1:]) <= sum(len(each.tokens) for each in found)
-
-
-@torch.no_grad()
-def test_samples_follow_the_policy_within_top_p():
-    model = tiny.model("llama").eval()
-    probabilities = (model(torch.tensor([[5, 6]])).logits[0, -1] / 0.2).softmax(dim=0)
-    found = Sampler(model, CPU, (), 1, 0.2, 0.8).sample([Group([5, 6], list(range(2000)))])
-    ranked = probabilities.sort(descending=True)
-    kept = ranked.indices[ranked.values.cumsum(0) - ranked.values < 0.8]
-    shares = torch.tensor([each.tokens[0] for each in found]).bincount(minlength=tiny.VOCABULARY) / len(found)
-    assert len(kept) > 2 and shares[kept].sum() == pytest.approx(1)
-    assert shares[kept] == pytest.approx(probabilities[kept] / probabilities[kept].sum(), abs=0.04)
-    assert found[0].entropy == pytest.approx(torch.special.entr(probabilities).sum().item(), rel=1e-4)
-
-
-def test_a_cache_that_changes_the_model_is_refused(monkeypatch):
-    update = sampler._PreallocatedLayer.update
-    monkeypatch.setattr(
-        sampler._PreallocatedLayer, "update", lambda layer, keys, values, **_: update(layer, keys, -values)
-    )
-    with pytest.raises(UserError, match="With its cache"):
-        verified(tiny.model("llama"), reward_funcs=["regex:a"])

@@ -12,7 +12,7 @@ import transformers
 
 from ds_toolkit import Model
 from tests.support import fault_injection, grpo, reference, tiny
-from tests.support.grpo_case import METHODS, Case
+from tests.support.grpo_case import METHODS, Case, sharded
 from tests.support.parity import strategy_flags
 from tests.support.ranks import exhaustive, read_json, read_lines, toolkit, write_lines
 
@@ -42,7 +42,7 @@ def test_a_loss_equals_one_process(method, strategy, case, tmp_path):
     metrics, lines, record = run.check(), run.lines(), read_json(run.output / "run.json")
     assert record["training"]["shared_tokens"] and result.err == ""
     assert {line["is_truncated"] for line in lines} == {line["advantage"] == 0 for line in lines} == {True, False}
-    assert any(each["clip_ratio/region_mean"] for each in metrics) == (method == "iterated")
+    assert any(each["clip_ratio/region_mean"] for each in metrics) == (method in ("iterated", "gspo"))
     for line in lines:
         assert line["reward"] == pytest.approx(line["rewards"]["divisible"] + 0.5 * (line["rewards"]["brief"] or 0))
         assert not set(line["completion_ids"][:-1]) & set(grpo.ENDS)
@@ -80,12 +80,6 @@ def test_an_adapters_reference_is_the_starting_policy(kind, case, tmp_path):
     toolkit("train", **run.values | options, **strategy_flags("zero3", tmp_path)).succeeded()
     metrics = run.check(model, lambda output: peft.PeftModel.from_pretrained(base(), output))
     assert metrics[0]["kl"] == 0 < metrics[-1]["kl"]
-
-
-def sharded(tmp_path):
-    """ZeRO-3 with no room for a whole model, so that each token gathers it."""
-    zero = {"stage": 3, "stage3_max_live_parameters": 1000, "stage3_param_persistence_threshold": 0}
-    return {"ranks": 2, "deepspeed": write_lines(tmp_path / "zero3.json", [{"zero_optimization": zero}])}
 
 
 @pytest.mark.parametrize(("method", "step"), [("iterated", 3), exhaustive("grpo", 2)])

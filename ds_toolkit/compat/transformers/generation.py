@@ -1,4 +1,4 @@
-"""Use the private parts of `generate`: its default settings, and continuing from a key-value cache."""
+"""Use the private parts of generation: default settings, continuing from a key-value cache, and response templates."""
 
 from contextlib import AbstractContextManager
 from functools import wraps
@@ -10,6 +10,13 @@ from ds_toolkit.compat.patching import patched
 def fill_generation_defaults(config: Any) -> None:
     """Give a generation config's unset fields the defaults that `generate` would give them."""
     config.update(**config._get_default_generation_params(), defaults_only=True)
+
+
+def known_response_templates() -> list[dict[str, Any]]:
+    """Return the templates with which `transformers serve` parses the replies of models that bring none."""
+    from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
+
+    return list(_RESPONSE_TEMPLATE_FALLBACKS.values())
 
 
 def continuing(model: Any) -> AbstractContextManager[Any]:

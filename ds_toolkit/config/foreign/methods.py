@@ -75,7 +75,18 @@ def drop_idle_settings(file: Conversion) -> None:
             file.differences.append("A prompt that is too long is left out, and not cut.")
         _count_prompts(file)
     if task == "distillation":
-        file.differences.append("The student learns on the rows' own answers, and not on those that it generates.")
+        _choose_answers(file)
+
+
+def _choose_answers(file: Conversion) -> None:
+    """Set --lmbda, which says whether the student learns on its own samples. In TRL it does, at least in part."""
+    settings = file.settings
+    if 0 < (share := settings.get("lmbda", 1.0)) < 1:
+        file.differences.append("The student learns only on its own samples, and not also on the rows' answers.")
+    settings["lmbda"] = 1.0 if share else 0.0
+    for name in ("packing", "train_on_inputs") if share else ("max_completion_length", "top_p"):
+        if settings.pop(name, None):
+            file.drop(name, f"it does not apply at an lmbda of {settings['lmbda']:g}")
 
 
 def _count_prompts(file: Conversion) -> None:

@@ -69,7 +69,7 @@ def _long_rows(file: Conversion, is_unbounded: bool) -> None:
             "Without a max_length, rows past the model's positions are left out, and plain documents are split at "
             "2,048 tokens."
         )
-    elif task != "grpo":
+    elif task != "grpo" and not file.settings.get("lmbda"):
         file.assume(long_rows="drop" if task == "reward" else "cut")
 
 

@@ -8,6 +8,7 @@ Instead, this module's attention function passes each row's token indices to the
 Where that operator is not supported, the function calls transformers' SDPA on one row at a time.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -96,6 +97,14 @@ class RowBounds:
     fallback_reasons: set[str]
     # Set under sequence parallelism, where the hidden states are only this rank's part of the pack.
     shard: SequenceShard | None = None
+
+
+class OwnAttention(ABC):
+    """Passed to the layers in place of their attention mask, and computes their attention itself."""
+
+    @abstractmethod
+    def attend(self, module: nn.Module, states: list[Tensor], options: dict[str, Any]) -> Tensor:
+        """Take the query, key and value as (1, head, token, width), and return (1, token, head, width)."""
 
 
 def enable_packing(model: Any) -> str | None:
@@ -196,9 +205,19 @@ def rows_of(
         masks, hooks = partial(_row_bounds, pack, fallback_reasons, shard), nullcontext()
     # A vision tower's input is not packed, so the tower gets ordinary masks.
     tower = type(getattr(model.config, "vision_config", None))
-    token = _masks.set(lambda request: sdpa_mask(**request) if type(request["config"]) is tower else masks(request))
+    with (
+        masks_from(lambda request: sdpa_mask(**request) if type(request["config"]) is tower else masks(request)),
+        hooks,
+    ):
+        yield
+
+
+@contextmanager
+def masks_from(build: Callable[[dict[str, Any]], Any]) -> Iterator[None]:
+    """Inside the `with` block, `build` gets transformers' arguments for each attention mask, and returns the mask."""
+    token = _masks.set(build)
     try:
-        with without_search_for_rows(), hooks:
+        with without_search_for_rows():
             yield
     finally:
         _masks.reset(token)
@@ -213,7 +232,7 @@ def packing_failure_reason(error: Exception) -> str | None:
         return str(error)
     # The model's code computed with its attention mask, and got our row boundaries instead of a tensor.
     if isinstance(error, TypeError | AttributeError) and any(
-        kind.__name__ in str(error) for kind in (RowBounds, PairedRows)
+        kind.__name__ in str(error) for kind in (RowBounds, PairedRows, *OwnAttention.__subclasses__())
     ):
         return "the model's layers compute with the attention mask"
     return None
@@ -256,12 +275,14 @@ def _attend(
         if (bias := options.get("position_bias")) is not None and bias.shape[-2:][0] > attention_mask.longest_query:
             raise UnpackableError(_PAIRWISE_BIAS)
         return attend_by_band(module, (query, key, value), attention_mask, options), None
-    if not isinstance(attention_mask, RowBounds):
+    if not isinstance(attention_mask, RowBounds | OwnAttention):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     if options.get("position_bias") is not None:
         raise UnpackableError(_PAIRWISE_BIAS)
     rows, dtype = attention_mask, product_dtype(query)
     states = [tensor.to(dtype) for tensor in (query, key, value)]
+    if isinstance(rows, OwnAttention):
+        return rows.attend(module, states, options), None
     if rows.pack.cache_use:
         states[1:] = through_cache(module, rows.pack.cache_use, states[1], states[2])
     if rows.shard:
@@ -273,7 +294,7 @@ def _attend_in_pack(
     module: nn.Module, rows: RowBounds, options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor
 ) -> Tensor:
     kernel_reason = kernel_disabled_reason(rows.capability, query.dtype, query.shape[-1], value.shape[-1])
-    if reason := kernel_reason or _model_disabled_reason(module, rows, options):
+    if reason := kernel_reason or options_disabled_reason(module, options, rows.has_other_pattern):
         # On a GPU, only flash attention supports grouped-query attention. With fewer key heads than query heads, SDPA
         # would store each row's full attention matrix, so the keys and values are repeated.
         repeats = query.shape[1] // key.shape[1] if kernel_reason and rows.capability else 1
@@ -285,10 +306,11 @@ def _attend_in_pack(
     return output[None]  # type: ignore[no-any-return]
 
 
-def _model_disabled_reason(module: nn.Module, rows: RowBounds, options: dict[str, Any]) -> str | None:
+def options_disabled_reason(module: nn.Module, options: dict[str, Any], has_other_pattern: bool = False) -> str | None:
+    """Return why a layer's attention is more than causal attention in a window, or None if it is just that."""
     if options.get("dropout"):
         return "the model has dropout in its attention"
-    if rows.has_other_pattern or options.get("is_causal") is False or not getattr(module, "is_causal", True):
+    if has_other_pattern or options.get("is_causal") is False or not getattr(module, "is_causal", True):
         return "the model's mask is neither causal nor a sliding window"
     for name in _UNSUPPORTED_OPTIONS:
         if options.get(name) is not None and options[name] is not False:

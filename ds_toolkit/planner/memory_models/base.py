@@ -64,10 +64,11 @@ class Teacher(NamedTuple):
 
 
 class Sampling(NamedTuple):
-    """The sizes from which the planner predicts one rank's memory and time for sampling GRPO's completions."""
+    """The sizes from which the planner predicts one rank's memory and time for sampling completions."""
 
-    # The next four fields describe one batch of sampling.
-    prompts: int
+    # The next five fields describe one batch of sampling. Of its prompts' tokens, one pass reads `prefill_tokens`.
+    prompt_tokens: int
+    prefill_tokens: int
     prompt_length: int
     sequences: int
     new_tokens: int
@@ -84,6 +85,11 @@ class Sampling(NamedTuple):
     keeps_start: bool
     # The number of optimizer steps that train on one rollout.
     steps: int
+
+    def as_rows(self, tokens: int) -> list[tuple[int, int]]:
+        """Return the sizes of rows that hold so many tokens of the prompts."""
+        count = -(-tokens // self.prompt_length)
+        return [(tokens // count, 0)] * count
 
 
 @dataclass(frozen=True)

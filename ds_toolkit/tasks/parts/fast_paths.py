@@ -42,6 +42,11 @@ class FastPaths:
     def packs(self) -> bool:
         return self.is_on("packed_rows")
 
+    @property
+    def shares_cache(self) -> bool:
+        """Whether text is generated on the sampler's shared cache, instead of by transformers' `generate`."""
+        return self.packs and self.is_on("shared_cache")
+
     def shares(self, training: bool) -> bool:
         """Whether a prefix that several rows have in common is computed only once, instead of once per row."""
         return self.packs and self.is_on("shared_prefixes") and not (training and self.is_noisy)

@@ -1,6 +1,8 @@
 """Generates and scores text for evaluation and prediction, and lists the flags of the tasks that generate text."""
 
 import copy
+from contextlib import nullcontext
+from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,8 +17,13 @@ from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.errors import UserError
 from ds_toolkit.metrics.scorer import Scorer
 from ds_toolkit.models.source import loading
-from ds_toolkit.ops.cast_experts import experts_cast_once
+from ds_toolkit.ops.cast_weights import weights_cast_once
+from ds_toolkit.ops.decoding.draws import SeededSampling
+from ds_toolkit.ops.decoding.in_step import in_step_with_other_ranks
+from ds_toolkit.ops.decoding.requests import Group, Rules
+from ds_toolkit.ops.decoding.sampler import SharedCacheSampler
 from ds_toolkit.tasks.parts.answer_scores import AnswerScores
+from ds_toolkit.tasks.parts.decoding_rules import WARPER_KEYS, completed_config, needs_generate, rules_of, warpers_of
 from ds_toolkit.tasks.parts.generated import Generated
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.parts.predictor import BasePredictor
@@ -111,38 +118,103 @@ class TextGenerator(BasePredictor):
         config.num_return_sequences = 1
         return [output._replace(text=output.text.strip()) for output in self.generate(model, rows, config, synced_gpus)]
 
+    def uses_sampler(self, model: LoadedModel, config: Any) -> bool:
+        """Whether the sampler generates with this config. If not, transformers' `generate` does."""
+        return model.paths.shares_cache and not needs_generate(completed_config(config, model.module.generation_config))
+
     def generate(
-        self, model: LoadedModel, rows: list[Row], config: Any, synced_gpus: bool, **options: Any
+        self,
+        model: LoadedModel,
+        rows: list[Row],
+        config: Any,
+        synced_gpus: bool,
+        seeds: list[int] | None = None,
+        streamer: Any = None,
+        slots: int | None = None,
     ) -> list[Generated]:
         """Generate from the rows' prompts with the generation `config`, and return each output's new text.
 
-        `options` are passed on to transformers' `generate`.
+        If the config samples, each row has one of the `seeds`. By default they are drawn from torch's random state. The
+        sampler decodes `slots` rows at a time, by default all of them.
         """
-        encoder, vision, own_config = self.encoder, self.encoder.images, model.module.generation_config
-        ends = end_tokens(config) or end_tokens(own_config)
-        # Pad finished rows with an end token, because a row that ends at a stop string has no end token of its own.
-        filler = ends[0] if ends else encoder.pad_id
-        config.update(pad_token_id=filler, use_cache=True, max_length=None, return_dict_in_generate=False)
-        side = "left" if self.is_decoder else "right"
+        encoder, own_config, uses_sampler = (
+            self.encoder,
+            model.module.generation_config,
+            self.uses_sampler(model, config),
+        )
         prompts, images = map(list, zip(*map(self._prompt_of, rows), strict=True)) if rows else ([], [])
         fed = prompts or [encoder.probe_tokens(1, seed=0)]
         config.max_new_tokens = min(config.max_new_tokens, self._positions - max(map(len, fed)))
+        config = completed_config(config, own_config)
+        if not seeds:
+            seeds = torch.randint(2**62, (len(fed),)).tolist() if config.do_sample else [0] * len(fed)
+        if uses_sampler:
+            groups = [Group(prompt, [seed], config.max_new_tokens) for prompt, seed in zip(fed, seeds, strict=True)]
+            new = self._by_sampler(model, groups, config, synced_gpus, streamer, slots or len(fed))
+        else:
+            new = self._by_transformers(model, fed, images, seeds, config, synced_gpus, streamer)
+        count, ends = len(prompts) * config.num_return_sequences, end_tokens(config)
+        return [Generated.of(sequence, ends, config, own_config, encoder.decode) for sequence in new[:count]]
+
+    def _by_sampler(
+        self, model: LoadedModel, groups: list[Group], config: Any, synced_gpus: bool, streamer: Any, slots: int
+    ) -> list[list[int]]:
+        rules = rules_of(config, self.encoder.source.tokenizer, model.device)
+        sampler = SharedCacheSampler(model.module, model.device, rules, slots, on_tokens=streamer and streamer.put)
+        # Rows with the same prompt form one group, so that the prompt is read and stored once.
+        joined = [
+            group._replace(seeds=[member.seeds[0] for member in members])
+            for group, members in groupby(groups, lambda group: group._replace(seeds=[]))
+        ]
+        if streamer:
+            streamer.put(torch.tensor(groups[0].prompt))
+        in_step = in_step_with_other_ranks(model.module, model.device, groups[0].prompt[0])
+        with in_step if synced_gpus else nullcontext():
+            completions = sampler.sample(joined)
+        if streamer:
+            streamer.end()
+        return [completion.tokens for completion in completions]
+
+    def _by_transformers(
+        self,
+        model: LoadedModel,
+        prompts: list[list[int]],
+        images: list[list[RowImage]],
+        seeds: list[int],
+        config: Any,
+        synced_gpus: bool,
+        streamer: Any,
+    ) -> list[list[int]]:
+        encoder, vision, config = self.encoder, self.encoder.images, copy.deepcopy(config)
+        options: dict[str, Any] = {"tokenizer": encoder.tokenizer} if config.stop_strings else {}
+        if config.do_sample and config.num_beams == 1:
+            options["logits_processor"] = [
+                SeededSampling(Rules((), processors=warpers_of(config, model.device)), seeds)
+            ]
+            config.do_sample = False
+        if not config.do_sample:
+            vars(config).update(dict.fromkeys(WARPER_KEYS))
+        # Pad finished rows with an end token, because a row that ends at a stop string has no end token of its own.
+        filler = next(iter(end_tokens(config)), encoder.pad_id)
+        config.update(pad_token_id=filler, use_cache=True, max_length=None, return_dict_in_generate=False)
         if vision and synced_gpus and not any(images):
             # Add a dummy image, because other ranks may run the vision tower and all ranks must gather its weights
             # together.
-            fed, images = [*fed, vision.blank_row["input_ids"]], [vision.blank_row["images"]]
-        mask = padded([[1] * len(prompt) for prompt in fed], 0, side)
+            prompts, images = [*prompts, vision.blank_row["input_ids"]], [vision.blank_row["images"]]
+        side = "left" if self.is_decoder else "right"
+        mask = padded([[1] * len(prompt) for prompt in prompts], 0, side)
         # Each row is padded with one of its own tokens, since a repetition penalty counts padding too.
         features = vision.feature_tokens if vision else ()
-        own = [[next((token for token in prompt if token not in features), encoder.pad_id)] for prompt in fed]
-        tokens = padded(fed, 0, side).where(mask.bool(), torch.tensor(own))
+        own = [[next((token for token in prompt if token not in features), encoder.pad_id)] for prompt in prompts]
+        tokens = padded(prompts, 0, side).where(mask.bool(), torch.tensor(own))
         options |= model.on_device({"input_ids": tokens, "attention_mask": mask})
         if vision and any(images):
             options |= model.pixel_inputs(vision.pixels(images)) | model.on_device(vision.token_types(tokens))
-        with experts_cast_once(model.module):
-            output = model.module.generate(generation_config=config, synced_gpus=synced_gpus, **options)
-        new = output[: len(output) // len(fed) * len(prompts), tokens.shape[1] if self.is_decoder else 1 :].tolist()
-        return [Generated.of(sequence, ends, config, own_config, encoder.decode) for sequence in new]
+        with weights_cast_once(model.module):
+            output = model.module.generate(
+                generation_config=config, synced_gpus=synced_gpus, streamer=streamer, **options
+            )
+        return output[:, tokens.shape[1] if self.is_decoder else 1 :].tolist()  # type: ignore[no-any-return]
 
     def _prompt_of(self, row: Row) -> tuple[list[int], list[RowImage]]:
         """Return the tokens and the images of a row's prompt.

@@ -99,6 +99,11 @@ class Kernels:
         if disabled_reason:
             notify(f"{notice}: {disabled_reason}.")
 
+    @property
+    def compiled(self) -> Callable[[], AbstractContextManager[None]] | None:
+        """The context in which the blocks are compiled, for the sampler. It is None without --torch_compile."""
+        return self._chosen.applied if isinstance(self._chosen, CompiledBlocks) else None
+
     def tiled(self) -> AbstractContextManager[None]:
         return tiled_mlps(self._mlps)
 

@@ -70,19 +70,25 @@ class Evaluator:
         strategy = self.job.strategy
         return (strategy.shards_parameters or strategy.shards_experts) and self.job.world.size > 1
 
-    def loss_sums(self, model: nn.Module, rows: Rows, indices: NDArray[np.int64] | None = None) -> dict[str, Any]:
-        """Sum the loss and its metrics over the rows at `indices`, or over all rows if `indices` is None.
-
-        The result has "sums", which maps each name to its sum, and "items", the number of target tokens or rows summed.
-        """
-        job, indices = self.job, np.arange(len(rows)) if indices is None else indices
+    def loss_terms(self, rows: Rows, indices: NDArray[np.int64]) -> Batch:
+        """Return the values that a loss takes from all of these rows together, such as KTO's baseline."""
+        job = self.job
 
         def batches_of(rows: Rows) -> Iterable[Batch]:
             return ForwardBatches(job, rows, training=False).through(indices, self.track, "evaluating")
 
-        terms = job.task.objective.step_terms(
-            job.loaded, StepContext(job.world, rows, indices, nullcontext, batches_of)
-        )
+        return job.task.objective.step_terms(job.loaded, StepContext(job.world, rows, indices, nullcontext, batches_of))
+
+    def loss_sums(
+        self, model: nn.Module, rows: Rows, indices: NDArray[np.int64] | None = None, terms: Batch | None = None
+    ) -> dict[str, Any]:
+        """Sum the loss and its metrics over the rows at `indices`, or over all rows if `indices` is None.
+
+        The result has "sums", which maps each name to its sum, and "items", the number of target tokens or rows summed.
+        If the rows are a part of a larger set, pass that set's `loss_terms`.
+        """
+        job, indices = self.job, np.arange(len(rows)) if indices is None else indices
+        terms = self.loss_terms(rows, indices) if terms is None else terms
         sums = MetricSums(int(rows.column("items")[indices].sum()))
 
         def loss_of(sequences: Sequence[Any]) -> Loss:

@@ -1,8 +1,7 @@
-"""Make the training rows of each GRPO step, by sampling completions of the step's prompts and scoring them."""
+"""Make the training rows of each GRPO step, by sampling episodes from the step's prompts and scoring them."""
 
-import time
-from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -13,18 +12,18 @@ from torch import Tensor
 from transformers import TrainerState
 
 from ds_toolkit.batching.batches import Batch, with_terms
-from ds_toolkit.batching.steps import Step, StepBuilder
+from ds_toolkit.batching.steps import Step
 from ds_toolkit.compat.deepspeed.zero3 import outside_training, own_part
-from ds_toolkit.data.rollouts import completed
+from ds_toolkit.data.rollouts import SampledText, completed
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.rl.sampling import KeptLogs, Sampling
-from ds_toolkit.train import verification
+from ds_toolkit.rl.sampling import KeptLogs, RewardedSampling
+from ds_toolkit.tasks.parts.generated import Generated
 from ds_toolkit.train.evaluation.evaluator import Evaluator
 from ds_toolkit.train.evaluation.metric_sums import MetricSums
-from ds_toolkit.train.step.rollouts import Rollouts, Scored, advantages_of, statistics
-from ds_toolkit.train.step.source import StepSource, seed_step
+from ds_toolkit.train.step.on_policy import OnPolicySource
+from ds_toolkit.train.step.rollouts import Sampled, episodes_of
+from ds_toolkit.train.step.scoring import Scored, advantages_of, score, scored_lines, statistics
 from ds_toolkit.utils.notices import notify
-from ds_toolkit.utils.out_of_memory import BatchSplitter
 from ds_toolkit.utils.swapped_data import swapped_data
 
 # After this many consecutive rollouts in which every advantage is zero or masked, the user gets a notice.
@@ -38,21 +37,37 @@ class Experience:
     A checkpoint that is saved between two of those steps stores the rollout, so that a resumed run can finish it.
     """
 
-    # Each of these four lists has one entry for each completion.
+    # Each of these four lists has one entry for each row. An episode is one row, unless the template rewrites turns.
     prompts: list[list[int]]
     completions: list[list[int]]
     advantages: list[float]
     is_learnt: list[bool]
     # The rollout's metrics for the log.
     figures: dict[str, float]
-    # Token log-probabilities under the "old" policy and the "reference", by the completion's index as a string.
+    # Token log-probabilities under the "old" policy and the "reference", by the row's index as a string.
     logs: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    # Only with tools: the number of each row's episode, and which tokens of its completion were sampled.
+    episodes: list[int] | None = None
+    is_sampled: list[list[bool]] | None = None
+
+    def texts(self) -> list[SampledText]:
+        masks = self.is_sampled or [[True] * len(completion) for completion in self.completions]
+        return [*map(SampledText, self.prompts, self.completions, masks)]
+
+    def by_episode(self, values: Any) -> Any:
+        """Sum one value for each row over each episode's rows."""
+        return np.bincount(self.owners, values)
+
+    @property
+    def owners(self) -> Any:
+        """The number of each row's episode."""
+        return np.array(self.episodes or range(len(self.completions)))
 
     def log_probabilities(self, members: list[int]) -> dict[str, Tensor]:
-        """Return the stored token log-probabilities of the completions whose indices are in `members`.
+        """Return the stored token log-probabilities of the rows whose indices are in `members`.
 
         The key "old" has the values under the policy that sampled the completions. If the loss has a KL term, the key
-        "reference" has the values under the reference model. Each tensor concatenates all of these completions.
+        "reference" has the values under the reference model. Each tensor concatenates all of these rows.
         """
         return {
             name: torch.tensor([value for member in members for value in stored[str(member)]])
@@ -60,54 +75,33 @@ class Experience:
         }
 
 
-class _PromptIndices:
-    """GRPO's dataset for the dataloader. An item holds only the row indices of a step's prompts.
-
-    The dataloader cannot sample the completions in advance, because sampling must wait for the previous step's update.
-    """
-
-    def __getitem__(self, indices: Any) -> dict[str, list[int]]:
-        return {"indices": indices.tolist()}
-
-
-class RolloutSource(StepSource):
-    """Provides GRPO's micro-batches, which hold completions that are sampled from the model during training."""
+class RolloutSource(OnPolicySource):
+    """Provides GRPO's micro-batches: sampled episodes with their advantages."""
 
     experience: Experience | None = None
-    # The groups that the last step sampled. None if that step reused an earlier rollout.
-    groups: list[Scored] | None = None
-    # The last step's lines for completions.jsonl, until they have been written. If writing fails, the checkpoint keeps
-    # the lines, because a resumed run does not sample that step again.
-    unwritten_completions = ""
     # For the KL term: a copy of this rank's shard of each trained weight, from before the first step.
     _reference_weights: dict[Tensor, Tensor] | None = None
     _idle_rollouts = 0
-    _sampling_seconds = 0.0
 
     @property
-    def sampling(self) -> Sampling:
-        assert self.model.job.task.sampling
-        return self.model.job.task.sampling
-
-    def replan(self) -> None:
-        worst_case = self.model.job.with_training_rows()
-        self._budget = worst_case.token_budget(worst_case.rows)
-        self.builder, self._forward_batches = _PromptIndices(), None
+    def sampling(self) -> RewardedSampling:
+        assert self.model.job.task.rewarded
+        return self.model.job.task.rewarded
 
     def begin(self) -> None:
+        super().begin()
         job = self.model.job
         if job.settings.value("beta") and self._reference_weights is None:
             shards = (own_part(parameter) for parameter in self.model.network.parameters() if parameter.requires_grad)
             self._reference_weights = {shard: shard.detach().clone() for shard in shards}
         self.experience = Experience(**job.resumed.state["rollout"]) if job.resumed and self.position.repeat else None
-        if job.resumed:
-            self.unwritten_completions = job.resumed.state.get("unwritten_completions", "")
 
     def next_step(self, loaded: Step, state: TrainerState) -> Step:
-        started, self.groups = time.perf_counter(), None
+        self.lines = []
         if self.experience is None or not self.position.repeat:
-            self.experience = self._roll_out(loaded["indices"], state)
-        self._sampling_seconds += time.perf_counter() - started
+            with self._timing():
+                self.experience = self._roll_out(loaded["indices"], state)
+        self._figures = self.experience.figures
         step = self._schedule(self.experience, loaded["indices"])
         # The reference log-probabilities that this step computes, by micro-batch. Later steps on the rollout need them.
         self._reference_logs: list[tuple[Batch, Tensor]] = []
@@ -121,46 +115,29 @@ class RolloutSource(StepSource):
             self.experience.logs = {
                 name: self._gather(parts, self.experience) for name, parts in computed.items() if parts
             }
-        if self.model.job.world.is_main:
-            figures = {
-                name: torch.tensor(value, dtype=torch.float64) for name, value in self.experience.figures.items()
-            }
-            metrics.add(figures, dict.fromkeys(figures, torch.tensor(1)))
-
-    def take_log(self, seconds: float) -> dict[str, float]:
-        sampling, self._sampling_seconds = self._sampling_seconds, 0.0
-        return {"sampling_seconds": sampling, "training_seconds": max(0, seconds - sampling)}
 
     def record(self) -> dict[str, Any]:
         rollout = {"rollout": asdict(self.experience)} if self.experience and self.position.repeat else {}
-        return super().record() | rollout | {"unwritten_completions": self.unwritten_completions}
-
-    @cached_property
-    def _splitter(self) -> BatchSplitter:
-        return BatchSplitter(may_split=True)
-
-    def _rollouts(self) -> Rollouts:
-        return Rollouts(self.model.job, self.sampling, self.model.engine, self._splitter)
+        return super().record() | rollout
 
     def _roll_out(self, indices: list[int], state: TrainerState) -> Experience:
-        """Sample and score a group of completions for each of these prompts."""
-        job, settings, rollouts = self.model.job, self.model.job.settings, self._rollouts()
-        # The sampler has seeds of its own. Seed for reward functions, so that their random numbers depend neither on
-        # what callbacks have drawn nor on an earlier attempt at this step that ran out of memory.
-        seed_step(job, state.global_step)
-        with self.model.during("evaluation"), self.model.inferring(), rollouts.gathered():
-            sampled = rollouts.sample(job.rows, indices, settings.value("num_generations"), state.global_step + 1)
-        self.groups = groups = rollouts.score(sampled, state)
-        completions = [completion for group in groups for completion in group.completions]
-        masks_truncated = settings.value("mask_truncated_completions")
+        """Sample and score a group of episodes for each of these prompts."""
+        job, sampling = self.model.job, self.sampling
+        groups = score(self._sample(indices, state), sampling, job.world, state)
+        self.lines, episodes = scored_lines(groups, sampling, state.global_step + 1), episodes_of(groups)
+        owners = [number for number, episode in enumerate(episodes) for _ in episode.texts]
+        texts = [text for episode in episodes for text in episode.texts]
+        masks_truncated = job.settings.value("mask_truncated_completions")
         experience = Experience(
-            [group.prompt for group in groups for _ in group.completions],
-            [completion.tokens for completion in completions],
-            advantages_of(groups, self.sampling).flatten().tolist(),
-            [not (masks_truncated and completion.is_truncated) for completion in completions],
-            statistics(groups, self.sampling),
+            [text.prompt for text in texts],
+            [text.completion for text in texts],
+            advantages_of(groups, sampling).flatten()[owners].tolist(),
+            [not (masks_truncated and episodes[owner].is_truncated) for owner in owners],
+            statistics(groups, sampling),
         )
-        self._notice_idle_rollouts(experience, total=state.max_steps // settings.value("num_iterations"))
+        if sampling.tools:
+            experience.episodes, experience.is_sampled = owners, [text.is_sampled for text in texts]
+        self._notice_idle_rollouts(experience, total=state.max_steps // job.settings.value("num_iterations"))
         return experience
 
     def _notice_idle_rollouts(self, experience: Experience, total: int) -> None:
@@ -180,15 +157,16 @@ class RolloutSource(StepSource):
     def _schedule(self, experience: Experience, indices: list[int]) -> Step:
         """Build micro-batches of the completions that contribute to the loss."""
         job, advantages = self.model.job, np.array(experience.advantages)
-        rows = completed(job.rows, experience.prompts, experience.completions)
+        rows = completed(job.rows, experience.texts())
         lengths = np.where(experience.is_learnt, rows.column("items"), 0)
         # A completion whose advantage is zero contributes only to the KL term.
         needed = np.flatnonzero(lengths if job.settings.value("beta") else np.where(advantages != 0, lengths, 0))
         if not len(needed):
             # The optimizer must step even on a zero gradient, and the engine needs a pass for that. Take a short row.
             needed = rows.column("source_size").argsort()[:1]
-        step = StepBuilder(rows, job.collate, lambda: job.layout(self._budget), job.dims.replica)[needed]
-        terms = {"advantages": advantages, "weights": self.sampling.token_weights(lengths)}
+        step = self._built(rows, needed)
+        weights = self.sampling.token_weights(experience.by_episode(lengths))[experience.owners]
+        terms = {"advantages": advantages, "weights": weights}
         batches = [
             with_terms(
                 batch,
@@ -204,71 +182,70 @@ class RolloutSource(StepSource):
         """Add the log-probabilities under the reference and the old policy to the step's micro-batches."""
         model, batches = self.model, step["micro_batches"]
         if experience.logs:
+            batches = self._with_episode_ratios(step, experience)
             return [with_terms(batch, experience.log_probabilities(batch["members"])) for batch in batches]
         if self._reference_weights:
             # Leaving this context makes ZeRO-3 release all gathered weights, even the small ones that it usually keeps.
             with outside_training(model.engine):
                 pass
             # Swap in the reference weights. The engine's own buffers are not touched.
-            with (
-                swapped_data(self._reference_weights),
-                model.with_prefixes_cached(step.get("prefixes")),
-                model.inferring(),
-            ):
-                for batch in batches:
-                    placed = send_to_device(batch, model.job.world.device, non_blocking=True)
-                    logs = model.job.task.objective.outputs(model.job.loaded, model.network, placed)
-                    self._reference_logs.append((batch, logs))
+            with swapped_data(self._reference_weights):
+                self._reference_logs = self._forward_only(step)
             batches = [with_terms(batch, {"reference": logs}) for batch, logs in self._reference_logs]
         # In a rollout's first step, the policy is the old policy, so the loss's own pass gives the old values for free.
         self._kept = [(batch, KeptLogs()) for batch in batches]
         return [with_terms(batch, {"kept": kept}) for batch, kept in self._kept]
 
+    def _forward_only(self, step: Step) -> list[tuple[Batch, Tensor]]:
+        """Return each micro-batch with its tokens' log-probabilities, computed without gradients."""
+        model, job = self.model, self.model.job
+        with model.with_prefixes_cached(step.get("prefixes")), model.inferring():
+            placed = ((batch, send_to_device(batch, job.world.device, True)) for batch in step["micro_batches"])
+            return [(batch, job.task.objective.outputs(job.loaded, model.network, own)) for batch, own in placed]
+
+    def _with_episode_ratios(self, step: Step, experience: Experience) -> list[Batch]:
+        """For sequence-level ratios, add each episode's mean log-ratio if the loss cannot compute it from one row.
+
+        An episode's rows may be in different micro-batches, so this costs a forward pass.
+        """
+        owners, batches = experience.owners, step["micro_batches"]
+        if self.model.job.settings.value("importance_sampling_level") == "token" or owners[-1] + 1 == len(owners):
+            return batches
+        sums = np.zeros(len(owners))
+        for member, logs in self._gather(self._forward_only(step), experience).items():
+            sums[int(member)] = sum(logs) - sum(experience.logs["old"][member])
+        lengths = experience.by_episode([sum(text.is_sampled) for text in experience.texts()])
+        means = torch.tensor((experience.by_episode(sums) / lengths)[owners], dtype=torch.float32)
+        return [with_terms(batch, {"episode_log_ratios": means[batch["members"]]}) for batch in batches]
+
     def _gather(self, parts: list[tuple[Batch, Tensor]], experience: Experience) -> dict[str, list[float]]:
-        """Split each micro-batch's log-probabilities by completion, and all-gather them."""
-        local: dict[str, list[float]] = {}
+        """Split each micro-batch's log-probabilities by row, and all-gather them."""
+        local, counts = dict[str, list[float]](), [sum(text.is_sampled) for text in experience.texts()]
         for batch, log_probabilities in parts:
             values = iter(log_probabilities.tolist())
-            local |= {
-                str(member): [*islice(values, len(experience.completions[member]))] for member in batch["members"]
-            }
+            local |= {str(member): [*islice(values, counts[member])] for member in batch["members"]}
         return {member: values for share in self.model.job.world.gather(local) for member, values in share.items()}
 
-    def verify_lengths(self, *splits: Rows | None) -> None:
-        """Run the start-up length checks on the longest rows that sampling could make from these prompts."""
-        for rows in splits:
-            if rows is not None:
-                worst_case = replace(self.model.job, train=rows, resumed=None).with_training_rows()
-                with self.model.inferring():
-                    verification.verify_lengths(worst_case, [worst_case.rows])
+    def predictions(self, evaluator: Evaluator, rows: Rows) -> list[Any]:
+        if not self.sampling.tools:
+            return super().predictions(evaluator, rows)
+        return answers_of(self.sample_all(evaluator, rows, 1, is_greedy=True))
 
-    def assess(
-        self, evaluator: Evaluator, rows: Rows, generate: bool, state: TrainerState
-    ) -> tuple[dict[str, float], list[Any]]:
-        """Evaluate the model on these prompts, and return the metrics and the predictions.
-
-        Without `generate`, the metrics are the rewards of sampled completions, and there are no predictions. Every
-        evaluation samples with the same seeds. With `generate`, the predictions are greedy completions, and the only
-        metric is the number of rows.
-        """
-        self.verify_lengths(rows)
-        job, rollouts = self.model.job, self._rollouts()
-        size = job.settings.value("num_generations_eval") or job.settings.value("num_generations")
-        order = np.argsort(-rows.column("source_size"), kind="stable").tolist()
+    def score_all(self, evaluator: Evaluator, groups: list[Sampled], state: TrainerState) -> list[Scored]:
+        job = self.model.job
         stride = job.settings.per_device_eval_batch_size * job.world.size
-        # Each round of sampling ends in an all-gather of the completions.
-        with self._evaluating(rounds_have_collectives=job.ranks_share_passes or not generate):
-            if generate:
-                return {"rows": len(rows)}, evaluator.predictions(rows)
-            with rollouts.gathered():
-                starts = evaluator.track(range(0, len(order), stride), "sampling")
-                batches = [rollouts.sample(rows, order[start : start + stride], size, step=0) for start in starts]
-        numbers = evaluator.track(range(len(batches)), "scoring")
-        longest_first = [group for number in numbers for group in rollouts.score(batches[number], state)]
-        groups = [longest_first[index] for index in np.argsort(order)]
-        scores = statistics(groups, self.sampling) | {"rows": len(rows)}
-        if rows.parts:
-            for label, span in zip(rows.labels, rows.spans, strict=True):
-                of_source = statistics(groups[span], self.sampling) | {"rows": len(groups[span])}
-                scores |= {f"{label}_{name}": value for name, value in of_source.items()}
-        return scores, []
+        starts = evaluator.track(range(0, len(groups), stride), "scoring")
+        parts = [score(groups[start : start + stride], self.sampling, job.world, state) for start in starts]
+        return [group for part in parts for group in part]
+
+    def _judge(
+        self, evaluator: Evaluator, groups: list[Sampled], state: TrainerState
+    ) -> Callable[[slice], dict[str, float]]:
+        scored = self.score_all(evaluator, groups, state)
+        return lambda span: statistics(scored[span], self.sampling)
+
+
+def answers_of(groups: list[Sampled]) -> list[Generated]:
+    """Return each episode's last turn as a prediction."""
+    episodes = episodes_of(groups)
+    return [Generated(episode.answer.strip(), "length" if episode.is_truncated else "stop") for episode in episodes]

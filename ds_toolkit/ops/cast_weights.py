@@ -1,6 +1,6 @@
-"""Cast a model's trained fp32 experts to the autocast dtype once before generating, instead of once for each token.
+"""Cast a model's trained fp32 weights to the autocast dtype once before generating, instead of once for each token.
 
-Autocast's cache already does this for the other weights.
+Autocast's own cache covers neither fused experts nor compiled blocks.
 """
 
 from collections.abc import Iterator
@@ -14,14 +14,17 @@ from ds_toolkit.ops.loss.head_loss import product_dtype
 
 
 @contextmanager
-def experts_cast_once(model: nn.Module) -> Iterator[None]:
-    """Replace the trained fused experts with copies in the autocast dtype inside the `with` block.
+def weights_cast_once(model: nn.Module) -> Iterator[None]:
+    """Replace the trained linear layers' and fused experts' weights with copies in the autocast dtype, for the block.
 
-    Otherwise every generated token would cast all experts again, which takes far longer than the token's matrix
-    products.
+    Casting a weight takes far longer than multiplying a few tokens by it.
     """
+    # An adapter is left alone, because it is small, and peft's variants compute with its weights outside any product.
+    linear = {
+        path: ["weight"] for path, layer in model.named_modules() if type(layer) is nn.Linear and "lora_" not in path
+    }
     with ExitStack() as undo:
-        for path, slots in fused_experts(model).items():
+        for path, slots in (linear | dict(fused_experts(model))).items():
             parameters = parameter_slots(model.get_submodule(path))
             for slot in slots:
                 weight = parameters.get(slot)

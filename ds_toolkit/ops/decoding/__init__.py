@@ -1,0 +1,1 @@
+"""Decoding: sample or greedily generate tokens from a decoder. docs/sampler.md describes the method."""
