@@ -63,6 +63,14 @@ LEVEL_CASES = (
     ("zero2", "t5-5m", 2, 384, _SELECTIVE),
     ("ddp", "llama-5m", 2, 384, "--torch_compile"),
 )
+_GRPO = "--task=grpo --max_completion_length=64"
+# With an adapter and a small micro-batch, the peak is in sampling.
+_MOSTLY_SAMPLING = f"{_GRPO} --lora_rank=8 --micro_batch_tokens=128"
+SAMPLING_CASES = (
+    ("zero3", "llama-5m", 2, 128, _GRPO),
+    ("ddp", "llama-5m", 2, 128, _MOSTLY_SAMPLING),
+    ("single", "gpt2-6m", 1, 128, f"{_MOSTLY_SAMPLING} --per_device_eval_batch_size=4 --top_p=0.9"),
+)
 ROWS, MEAN_LIMIT, WORST_LIMIT = 12, 0.02, 0.05
 
 
@@ -80,6 +88,12 @@ def cases() -> Iterator[tuple[str, str, int, int, str]]:
     yield from OTHER_CASES
     yield from HALF_CASES
     yield from LEVEL_CASES
+    yield from SAMPLING_CASES
+
+
+def token_sum(completion_ids: list[list[int]], **_: Any) -> list[int]:
+    """A reward that gives every completion an advantage."""
+    return [*map(sum, completion_ids)]
 
 
 def arguments(case: tuple[str, str, int, int, str], folder: Path) -> list[str]:
@@ -89,9 +103,15 @@ def arguments(case: tuple[str, str, int, int, str], folder: Path) -> list[str]:
     limits = (length, length // 4) if has_target else (length // 2, length // 2)
     vocabulary = json.loads(config.read_text())["vocab_size"]
     task = dict(word.partition("=")[::2] for word in options.split()).get("--task")
-    rows = write_rows(folder / "rows.jsonl", uneven_lengths(2 * ROWS, limits), vocabulary, has_target, task)
+    # For GRPO, the planner assumes that all prompts are as long as the longest ones.
+    lengths = [limits] * 2 * ROWS if task == "grpo" else uneven_lengths(2 * ROWS, limits)
+    rows = write_rows(folder / "rows.jsonl", lengths, vocabulary, has_target, task)
     flags = {"config_name": config, "train_file": rows, "strategy": strategy, "global_batch_size": ROWS, "max_steps": 2}
     flags |= {"per_device_train_batch_size": 2, "save_strategy": "no", "use_cpu": True}
+    if task == "grpo":
+        flags["reward_funcs"] = f"{__file__}:token_sum"
+    if "--micro_batch_tokens" in options:
+        del flags["per_device_train_batch_size"]
     return [*(f"--{name}={value}" for name, value in flags.items()), *options.split()]
 
 

@@ -104,6 +104,8 @@ class Harness:
             cell: self._search(cell, workloads[cell.workload], machine)
             for cell in cells
             if suite.max_batch_size and repeats[cell][-1]["status"] in ("ok", "out of memory")
+            # A search needs rows of the maximum length, and a model cannot be made to sample those.
+            if not workloads[cell.workload].get("is_sampled")
         }
         return summarise(suite, workloads, machine, hardware.versions(), repeats, batches)
 

@@ -127,7 +127,8 @@ def profile(trainer: StepTrainer, timed_steps: int) -> dict[str, Any]:
         "gpu_utilisation": fmean(utilisations) if utilisations else None,
         "rank_seconds": split_seconds(breakdowns, seconds if world.device.type == "cuda" else None),
         "rank_tokens": [fmean(step.tokens for step in steps) for steps in breakdowns],
-        "losses": [entry["loss"] for entry in history],
+        # GRPO's loss is near zero whatever the model does. The samples' entropy shows whether two runs did the same.
+        "losses": [entry["entropy" if trainer.job.task.rewarded else "loss"] for entry in history],
         "first_grad_norm": history[0].get("grad_norm"),
         "ranks": world.gather(trainer.meter.memory()),
         "stray_gpus": world.gather(_stray_gpus(trainer.meter.devices)),

@@ -98,7 +98,7 @@ def compare(results: Results, baseline: Results, gates_timing: bool) -> Comparis
     for name, cell in now.items():
         old = before.get(name, {"status": None})
         found = []
-        if cell["status"] == "ok" and not cell["loss_agrees"]:
+        if cell["status"] == "ok" and cell["loss_agrees"] is False:
             found.append(f"its loss or gradient differs from that of {cell['loss_reference']}")
         if old["status"] == "ok" and cell["status"] != "ok":
             found.append(f"it ran in the baseline, and its status is now: {cell['status']}")

@@ -45,6 +45,8 @@ def _column(key: str, show: Callable[[Any], str]) -> Callable[[Figures], str | N
 def _loss(cell: Figures) -> str:
     if cell["status"] != "ok":
         return str(cell["status"])
+    if cell["loss_agrees"] is None:
+        return "not compared"
     if cell["loss_reference"] == cell["name"] and cell["loss_agrees"]:
         return "reference"
     if cell["loss_agrees"]:

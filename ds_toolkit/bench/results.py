@@ -36,7 +36,7 @@ def summarise(
     repeats: dict[Cell, list[Outcome]],
     batches: dict[Cell, dict[str, Any] | None],
 ) -> Results:
-    cells = []
+    cells, workloads = [], dict(workloads)
     for name, workload in workloads.items():
         of_workload = {cell: outcomes for cell, outcomes in repeats.items() if cell.workload == name}
         runs = {
@@ -47,6 +47,8 @@ def summarise(
         # Losses are compared with those of the first strategy that ran successfully. That is the single device, unless
         # the model does not fit there.
         reference = next(iter(runs), None)
+        if reference and workload.get("is_sampled"):
+            workloads[name] = workload = _with_tokens(workload, runs[reference][0]["tokens_per_step"])
         single = runs.get(Cell(name, "single", 1))
         single_seconds = median(run["step_seconds"] for run in single) if single else None
         rate = fmean(device["matmul_flops"][workload["precision"]] for device in machine["devices"])
@@ -62,9 +64,14 @@ def summarise(
                 "predicted_peak_bytes": workload["predicted_peak_bytes"].get(cell.name),
             }
             if reference and cell in runs:
-                figures |= _speed(runs[cell], cell.devices, single_seconds, workload["flops_per_step"] / rate)
+                is_sampled = workload.get("is_sampled")
+                own = _with_tokens(workload, runs[cell][0]["tokens_per_step"]) if is_sampled else workload
+                figures |= _speed(runs[cell], cell.devices, single_seconds, own["flops_per_step"] / rate)
                 figures |= _costs(runs[cell])
                 figures |= _agreement(runs[cell], runs[reference][0], workload["precision"])
+                if is_sampled and workload["precision"] != "fp32":
+                    # Rounding decides between nearly tied tokens, so each layout trains on samples of its own.
+                    figures["loss_agrees"] = None
                 figures["loss_reference"] = reference.name
             cells.append(figures)
     return {
@@ -82,6 +89,12 @@ def summarise(
             name: recommend([cell for cell in cells if cell["workload"] == name]) for name in workloads
         },
     }
+
+
+def _with_tokens(workload: Figures, tokens: float) -> Figures:
+    """Return the description of a workload that samples its rows, for steps that had this many tokens."""
+    flops = workload["flops_per_step"] * tokens / workload["tokens_per_step"]
+    return workload | {"tokens_per_step": tokens, "flops_per_step": flops}
 
 
 def _speed(runs: list[Figures], devices: int, single_seconds: float | None, ideal_seconds: float) -> Figures:
@@ -158,7 +171,7 @@ def recommend(cells: list[Figures]) -> str:
     `cells` has one result for each strategy and device count. A result is ignored if its run failed, or if its loss
     differs from that of the reference run, which normally used a single device.
     """
-    valid = [cell for cell in cells if cell["status"] == "ok" and cell["loss_agrees"]]
+    valid = [cell for cell in cells if cell["status"] == "ok" and cell["loss_agrees"] is not False]
     if not valid:
         return "No cell ran. Try LoRA, activation checkpointing or a smaller per-device batch."
     best, *others = sorted(valid, key=lambda cell: -cell["tokens_per_second"])

@@ -76,11 +76,8 @@ def _with_rows(suite: Suite, cell: Cell) -> Flags:
     A workload without data gets synthetic rows, which are the same in every run.
     """
     flags = _with_steps(suite, cell)
-    if flags.get("reward_funcs"):
-        raise UserError(
-            f"The workload {cell.workload} samples its rows, so its cells would not do equal work. Use `plan` to "
-            "compare strategies for grpo, and `doctor` to time one."
-        )
+    if Settings.of(flags).samples_rows and not Settings.of(flags).has_training_rows:
+        raise UserError(f"The workload {cell.workload} samples completions of prompts. Give it a train_file.")
     if Settings.of(flags).has_training_rows:
         return flags
     source = open_model(Settings.of(flags))
@@ -119,17 +116,22 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
     for name in suite.workloads:
         with _init_rank(_with_rows(suite, Cell(name, "single", 1))) as context:
             job = build_job(settings := context.settings, context.strategy, context.world)
-        meta_model, sizes = job.meta_model(), job.rows.sizes()
+        # For a task that samples, these rows give only the FLOPs for each token. The runs count the tokens.
+        trained = job.with_training_rows().rows
+        meta_model, sizes = job.meta_model(), trained.sizes()
         # The backward pass costs one forward pass for the inputs' gradients, and another for the weights' gradients.
         passes = 2 if job.has_adapter else 3
-        flops = (passes + job.task.objective.extra_passes) * _forward_flops(meta_model, job.rows)
+        flops = (passes + job.task.objective.extra_passes) * _forward_flops(meta_model, trained)
         if job.task.teacher and job.second_model:
-            flops += _forward_flops(job.second_model.meta_model(), job.rows)
+            flops += _forward_flops(job.second_model.meta_model(), trained)
         timed = list(islice(job.step_order().endless(), WARM_UP_STEPS, WARM_UP_STEPS + suite.steps))
+        if job.task.sampling:
+            timed = [np.arange(len(trained))]
         described[name] = {
             "architecture": job.source.config.model_type,
             "task": job.settings.task,
             "generates": job.task.generates,
+            "is_sampled": bool(job.task.sampling),
             "has_images": job.source.processor is not None,
             "is_encoder_decoder": bool(job.source.config.is_encoder_decoder),
             "parameters": census(meta_model).total,

@@ -12,7 +12,7 @@ import pytest
 from ds_toolkit.bench.suite import SUITES
 from ds_toolkit.cli.main import main
 from ds_toolkit.distributed.spawn import Launcher
-from tests.support import probes, vision
+from tests.support import grpo, probes, vision
 from tests.support.ranks import ROOT, Result, all_end, flags, on_ranks, read_json, read_lines, write_lines
 
 QUICK = {"use_cpu": True, "repeats": 1, "steps": 1, "eval_rows": 0, "max_batch_size": 0, "global_batch_size": 6}
@@ -215,3 +215,20 @@ def test_the_data_parallel_baseline_trains_the_same_model(kind, job):
 def test_mistakes(values, phrase, benchmark, tmp_path):
     benchmark(**SHORT | values).refused(phrase)
     assert not list(tmp_path.glob("runs/*"))
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("is_bf16", "agrees"), [(False, True), (True, None)])
+def test_grpo_is_timed_with_its_sampling(is_bf16, agrees, benchmark, model_folder, tmp_path):
+    values = {"model_name_or_path": model_folder("llama"), "reward_funcs": f"{grpo.FILE}:token_sum", "bf16": is_bf16}
+    values |= QUICK | {"num_generations": grpo.GROUP, "max_completion_length": grpo.LENGTH, "max_batch_size": 4}
+    benchmark(**values).refused("Give it a train_file")
+    prompts = write_lines(tmp_path / "prompts.jsonl", grpo.prompts())
+    result = benchmark("--json", strategies="zero3", train_file=prompts, **values).succeeded()
+    (workload,) = json.loads(result.out)["workloads"].values()
+    for cell in cells(result).values():
+        assert cell["loss_agrees"] is agrees and cell["mfu"] > 0 and cell["largest_batch"] is None
+        assert cell["predicted_peak_bytes"]
+        if agrees:
+            assert cell["tokens_per_second"] * cell["step_seconds"] == pytest.approx(workload["tokens_per_step"])

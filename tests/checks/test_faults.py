@@ -49,7 +49,7 @@ def load(request, model_folder):
         ("t5", faults.add_to_the_loss, {}, "not the cross-entropy"),
         exhaustive("llama", faults.add_to_the_loss, {}, "not the cross-entropy"),
         ("mixtral", faults.add_to_the_balancing_loss, {"router_aux_loss_coef": 0.1}, "not the usual one"),
-        ("gpt2", faults.misplace_cached_tokens, {"task": "grpo"}, "With its cache"),
+        ("gpt2", faults.misplace_cached_tokens, {"task": "grpo", "share_prefixes": False}, "With its cache"),
     ],
 )
 def test_a_fault_is_refused(kind, plant, values, phrase, load):

@@ -245,7 +245,7 @@ def test_one_compiled_graph_serves_all_passes(device):
         ("lfm2", {}, "packed"),
         ("phi3", {}, "rotary frequencies"),
         ("llama4_text", {}, "scales each query"),
-        ("gemma2", {"attn_logit_softcapping": 5.0}, "softcap"),
+        ("gemma2", {"attn_logit_softcapping": 5.0}, "not packed"),
     ],
 )
 def test_the_check_decides_which_sampler_runs(kind, changes, reason):

@@ -37,7 +37,8 @@ def test_loss_and_gradient_are_the_models_own(kind, smoothing):
     model = tiny.model(kind)
     passes, notices = verified(model, label_smoothing_factor=smoothing)
     taken = {name for name, obstacle in fast_paths(passes).items() if obstacle is None}
-    packed = ["packed_rows", *["packed_attention", "shared_prefixes"] * (not model.config.is_encoder_decoder)]
+    of_decoders = ["packed_attention", "shared_prefixes", "shared_cache"]
+    packed = ["packed_rows", *of_decoders * (not model.config.is_encoder_decoder)]
     assert taken == {"chunked_loss", *packed * (kind not in PADDED)}
     assert len(notices) == (kind in PADDED)
     assert_exact(passes, model, tiny.token_rows(kind, 9), smoothing)

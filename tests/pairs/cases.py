@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch.nn.functional import cross_entropy
 
-from tests.support import grpo, half, preferences, reference, tiny, vision
+from tests.support import episodes, grpo, half, preferences, reference, tiny, vision
 from tests.support.encoders import in_batch_loss, text_rows
 from tests.support.parity import strategy_flags
 from tests.support.ranks import read_json, read_lines, toolkit, write_lines
@@ -44,7 +44,7 @@ class Case:
         if combination.prefixes == "cached":
             self.rows = [*map(_after_prefix, self.rows)]
         self.flags = reference.RECIPE | {
-            "task": self.task,
+            "task": {"on_policy": "distillation", "episodes": "grpo"}.get(self.task, self.task),
             "model_name_or_path": self.folder,
             "train_file": write_lines(tmp_path / "rows.jsonl", self.rows),
             "output_dir": self.output,
@@ -69,9 +69,16 @@ class Case:
             transformers.GenerationConfig(eos_token_id=grpo.ENDS).save_pretrained(self.folder)
             self.flags |= _GRPO | {"reward_funcs": [f"{grpo.FILE}:token_sum"], "num_generations": grpo.GROUP}
             self.flags["max_completion_length"] = grpo.LENGTH
-        elif self.task == "distillation":
+        elif self.task == "episodes":
+            self.flags |= _GRPO | episodes.WITH_ENVIRONMENT | {"num_generations": grpo.GROUP}
+            if not combination.reasons():
+                episodes.save(tiny.load(self.folder), self.folder)
+        elif self.task in ("distillation", "on_policy"):
             tiny.model("granite", num_hidden_layers=3).save_pretrained(tmp_path / "teacher")
             self.flags["teacher_model_name_or_path"] = tmp_path / "teacher"
+            if self.task == "on_policy":
+                transformers.GenerationConfig(eos_token_id=grpo.ENDS).save_pretrained(self.folder)
+                self.flags |= {"lmbda": 1, "max_completion_length": grpo.LENGTH}
         elif self.task in ("reward", "classification") and not combination.reasons():
             self._add_head()
 
@@ -88,6 +95,8 @@ class Case:
             "seq2seq": partial(tiny.token_rows, "t5"),
             "kto": preferences.judged,
             "grpo": grpo.prompts,
+            "on_policy": grpo.prompts,
+            "episodes": partial(grpo.prompts, lengths=(1, 3), prefix=""),
             "classification": partial(text_rows, "text", label=_CLASSES),
             "embedding": partial(text_rows, "anchor", "positive", "negative"),
         }
@@ -140,9 +149,12 @@ class Case:
             plain = vision.Reference(self.folder)
             loss = partial(plain.dpo, model, start) if self.task == "dpo" else partial(plain.supervised, model)
             return vision.stepping_idle_parts(model, loss, self.rows[:1])
-        if self.task == "grpo":
+        if self.task in ("grpo", "episodes", "on_policy"):
             logged = groupby(read_lines(self.output / "completions.jsonl"), lambda line: line["step"])
-            return lambda _: grpo.loss(model, start, list(next(logged)[1]), **_GRPO)[0]
+            if self.task != "on_policy":
+                return lambda _: grpo.loss(model, start, list(next(logged)[1]), **_GRPO)[0]
+            teacher = tiny.load(self.scratch / "teacher")
+            return lambda _: preferences.distillation(model, teacher, [*map(grpo.sampled_row, next(logged)[1])])[0]
         if self.task in preferences.LOSSES:
             second = tiny.load(self.scratch / "teacher") if self.task == "distillation" else start
             return lambda rows: preferences.LOSSES[self.task](model, second, rows)[0]
@@ -162,6 +174,9 @@ class Case:
         is_exact = self.combination.precision == "fp32" and not self.flags["load_in_4bit"]
         values = {name: self.flags[name] for name in ("bf16", "fp16")} | self.layout(self.combination.strategy)
         values |= {"validation_file": self.flags["train_file"], "output_dir": self.scratch / "comparison"}
+        if self.task == "on_policy":
+            # A student is scored on rows with answers.
+            values["validation_file"] = write_lines(self.scratch / "answered.jsonl", tiny.tree_rows())
         if has_answers:
             values |= {"metrics": f"{grpo.FILE}:token_sum", "generation_max_length": 4}
         toolkit("compare", self.output, **values).succeeded()
@@ -199,7 +214,7 @@ class Case:
             half.assert_weights_are_as_near(weights(saved), plain_weights, weights(model), initial)
             return
         # GRPO's advantages add up to zero, and so may its loss.
-        margin = reference.TOLERANCE / 100 if self.task == "grpo" else 0
+        margin = reference.TOLERANCE / 100 if self.task in ("grpo", "episodes") else 0
         for step, line, expected in zip(count(1), logged, log):
             found = {name: line[name] for name in expected}
             assert line["step"] == step, line

@@ -17,7 +17,9 @@ DIMENSIONS = {
         **dict.fromkeys(("kto", "orpo", "simpo"), _OF_DECODERS),
         "reward": _OF_DECODERS | {table.CLASSIFIES},
         "distillation": _OF_DECODERS | {table.SECOND_MODEL},
-        "grpo": _OF_DECODERS | {table.GRPO},
+        "on_policy": _OF_DECODERS | {table.SECOND_MODEL, table.ON_POLICY},
+        # "episodes" is GRPO in an environment with a tool.
+        **dict.fromkeys(("grpo", "episodes"), _OF_DECODERS | {table.GRPO}),
         "seq2seq": {table.SEQ2SEQ, table.WHOLE_ROWS, table.TEXT_TASK},
         "classification": {table.CLASSIFIES, table.WHOLE_ROWS, table.TEXT_TASK},
         "embedding": {table.WHOLE_ROWS, table.TEXT_TASK, table.OWN_PASS},

@@ -12,21 +12,26 @@ import torch
 from safetensors.torch import load_file
 
 from tests.soak import faults
-from tests.support import fault_injection, grpo, preferences, reference, tiny
+from tests.support import episodes, fault_injection, grpo, preferences, reference, tiny
 from tests.support.ranks import read_json, read_lines, toolkit, write_lines
 
 STEPS, EVERY, TOLERANCE = 12, 2, 1e-5
 _SAMPLING = {"num_generations": grpo.GROUP, "max_completion_length": grpo.LENGTH, "beta": 0.1}
+# Every second checkpoint lies between two steps on one rollout, and so stores its episodes.
+_GSPO = {"importance_sampling_level": "sequence", "num_iterations": 4}
+_SAMPLED = ("GRPO", "episodes", "on-policy")
 WORKLOADS = {
     "supervised": (partial(tiny.token_rows, "llama"), {}),
     "LoRA": (partial(tiny.token_rows, "llama"), {"lora_rank": 4}),
     "DPO": (preferences.pairs, {"beta": preferences.BETA}),
     "GRPO": (grpo.prompts, {"reward_funcs": f"{grpo.FILE}:token_sum", **_SAMPLING}),
+    "episodes": (partial(grpo.prompts, lengths=(1, 4, 9), prefix=""), _SAMPLING | episodes.WITH_ENVIRONMENT | _GSPO),
+    "on-policy": (grpo.prompts, {"lmbda": 1, "max_completion_length": grpo.LENGTH}),
     "fp16": (partial(tiny.token_rows, "llama"), {"fp16": True}),
 }
 # Layouts round differently in fp16: the relative errors that this explains in the log and in the weights.
 _FP16_TOLERANCES = 5e-2 / 8, 2 * torch.finfo(torch.float16).eps
-_OWN_PHASES = {"reference": "DPO", "sampling": "GRPO"}
+_OWN_PHASES = {"reference": ("DPO",), "sampling": ("GRPO", "on-policy")}
 _WHOLE_MODELS = [("single", 1), ("ddp", 2), ("ddp", 3), ("zero1", 2), ("zero2", 2), ("zero3", 2), ("zero3", 3)]
 _WHOLE_MODELS += [("zero2-offload", 2), ("zero3-offload", 2)]
 _OTHERS = [("mp", 2), ("pipeline", 2), ("tp", 2), ("zero3-nvme", 2)]
@@ -36,7 +41,7 @@ _STOPS = ("SIGTERM", "SIGHUP", "broken pipe")
 
 
 def phases_of(workload):
-    return [phase for phase in faults.PHASES if _OWN_PHASES.get(phase, workload) == workload]
+    return [phase for phase in faults.PHASES if workload in _OWN_PHASES.get(phase, WORKLOADS)]
 
 
 class Run:
@@ -53,7 +58,12 @@ class Run:
             model.model.norm.weight.data *= 16
         model.save_pretrained(scratch / "model")
         tiny.tokenizer().save_pretrained(scratch / "model")
-        self.flags = options | {
+        if workload == "episodes":
+            options = options | {"model_name_or_path": episodes.save(model, scratch / "calling")}
+        elif workload == "on-policy":
+            tiny.model("granite").save_pretrained(scratch / "teacher")
+            options = options | {"teacher_model_name_or_path": scratch / "teacher"}
+        self.flags = {
             "model_name_or_path": scratch / "model",
             "train_file": write_lines(scratch / "train.jsonl", rows(23)),
             "validation_file": write_lines(scratch / "validation.jsonl", rows(4)),
@@ -71,7 +81,7 @@ class Run:
             "eval_steps": EVERY,
             "output_dir": self.output,
             "resume_from_checkpoint": "latest",
-        }
+        } | options
         self._attempt(None, "single", 1).succeeded()
         shutil.move(self.output, self.whole)
 
@@ -86,7 +96,7 @@ class Run:
         return (counts | dict.fromkeys(("evaluation", "checkpoint"), left // EVERY)).get(phase, 1)
 
     def _layout(self):
-        return self.chance.choice(_WHOLE_MODELS + _OTHERS * (self.workload != "GRPO"))
+        return self.chance.choice(_WHOLE_MODELS + _OTHERS * (self.workload not in _SAMPLED))
 
     def _attempt(self, fault, strategy, ranks):
         shutil.rmtree(self.notes, ignore_errors=True)
@@ -162,7 +172,7 @@ class Run:
             assert values == pytest.approx(wanted, rel=in_log, abs=reference.TOLERANCE / 100), key
         found, expected = both(lambda folder: [each["step"] for each in read_json(folder / "run.json")["evaluations"]])
         assert found == expected
-        if self.workload == "GRPO":
+        if self.workload in _SAMPLED:
             found, expected = both(lambda folder: (folder / "completions.jsonl").read_text().splitlines())
             assert found == expected, f"Completions differ: {sorted(line[:60] for line in {*found} ^ {*expected})}"
         found, expected = both(lambda folder: {path.name for path in folder.iterdir()})

@@ -41,7 +41,7 @@ def test_strategy_equals_one_process(case, job, tmp_path):
     taken = {
         "chunked_loss",
         "packed_rows",
-        *["packed_attention", "shared_prefixes", "prefix_cache"] * is_decoder,
+        *["packed_attention", "shared_prefixes", "prefix_cache", "shared_cache"] * is_decoder,
         *["lean_lora"] * bool(values.get("lora_rank")),
         *["block_gather"] * gathers,
     }
