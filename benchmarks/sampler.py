@@ -1,7 +1,7 @@
 """The sampler's speed on one device, beside transformers' `generate` and `generate_batch`. Prints Markdown.
 
-Each cell samples 64 tokens for each of several completions of one prompt, in bf16. Its time includes reading the prompt.
-A CPU counts as one core.
+Each cell samples 64 tokens for each of several completions of one prompt, in bf16. Its time includes reading the
+prompt. A CPU counts as one core.
 """
 
 import argparse

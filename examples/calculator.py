@@ -1,12 +1,12 @@
-"""Teach a small model to solve word problems with a calculator: python examples/calculator.py [SEED ...]
+"""Teach a small model to solve word problems with a calculator: python examples/calculator.py [--seeds 0 1] [--bf16]
 
 A short supervised start shows the model how to call the tool, on bare sums. It sees no word problem there. GRPO then
 rewards only the right final number, so the model has to find out by itself which calculation each story asks for.
 """
 
+import argparse
 import operator
 import random
-import sys
 import tempfile
 
 from transformers.utils import get_json_schema
@@ -63,7 +63,7 @@ def problem(a, b, story):
     return {"prompt": story.format(a=a, b=b), "answer": OPERATIONS[STORIES[story]](a, b)}
 
 
-def run(seed):
+def run(seed, bf16):
     draw = random.Random(seed)
     # No pair of numbers occurs twice.
     numbers = iter(draw.sample([(a, b) for a in range(100, 1000) for b in range(11, 100)], 1000))
@@ -72,7 +72,7 @@ def run(seed):
         [problem(*next(numbers), draw.choice([*STORIES])) for _ in range(count)]
         for count in (STEPS * PROMPTS_A_STEP, HELD_OUT)
     )
-    common = {"devices": 2, "seed": seed}
+    common = {"devices": 2, "seed": seed, "bf16": bf16}
     with tempfile.TemporaryDirectory() as folder:
         with Model(MODEL, chat_template=TEMPLATE, **common) as model:
             model.fit(lessons, batch_size=8, learning_rate=2e-4)
@@ -86,6 +86,10 @@ def run(seed):
 
 
 if __name__ == "__main__":
-    accuracies = {seed: run(seed) for seed in map(int, sys.argv[1:] or [0])}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--bf16", action="store_true", default=None, help="also on a CPU; a recent GPU uses it anyway")
+    flags = parser.parse_args()
+    accuracies = {seed: run(seed, flags.bf16) for seed in flags.seeds}
     for seed, (before, after) in accuracies.items():
         print(f"seed {seed}: held-out accuracy {before:.1%} after the supervised start, and {after:.1%} after GRPO")

@@ -218,20 +218,26 @@ def table_rows(path):
 
 def test_the_manual_shows_each_recorded_job_beside_its_fastest_peer():
     tools = {"trainer": "Trainer", "trl": "TRL", "llamafactory": "LLaMA-Factory"}
-    arms = [row for row in table_rows(ROOT / "benchmarks" / "results" / "peers.md") if row[5].isdigit()]
+    files = (ROOT / "benchmarks" / "results").glob("peers*.md")
+    arms = [row for path in files for row in table_rows(path) if len(row) > 8 and row[5].isdigit()]
     recorded = []
     for ours in (row for row in arms if row[2] == "toolkit"):
         peer = max((row for row in arms if row[:2] == ours[:2] and row[2] in tools), key=lambda row: int(row[5]))
         # Tokens per second, the process's memory and the tensors' memory.
         recorded.append([tools[peer[2]], *(arm[column] for column in (5, 7, 8) for arm in (peer, ours))])
-    shown = table_rows(ROOT / "docs" / "comparison.md")[1:]
-    assert sorted(row[1:] for row in shown) == sorted(recorded) != []
+    rows = [row for row in table_rows(ROOT / "docs" / "comparison.md") if row[1] in tools.values()]
+    shown = [[cell.replace(",", "") for cell in row[1:]] for row in rows]
+    assert sorted(shown) == sorted(recorded) != []
 
     in_readme = [row for row in table_rows(ROOT / "README.md") if row[1] in tools.values()]
-    for (*title, speed, process, tensors), row in zip(in_readme, shown, strict=True):
-        ratios = [float(ours) / float(peer) for peer, ours in zip(row[2::2], row[3::2], strict=True)]
-        assert title == row[:2]
-        assert [float(cell.strip("x")) for cell in (speed, process, tensors)] == pytest.approx(ratios, rel=0.02)
+    assert in_readme
+    for title, tool, *cells in in_readme:
+        ratios = [
+            [float(ours) / float(peer) for peer, ours in zip(figures[1::2], figures[2::2], strict=True)]
+            for row, figures in zip(rows, shown, strict=True)
+            if row[:2] == [title.removesuffix(", bf16"), tool]
+        ]
+        assert pytest.approx([float(cell.strip("x")) for cell in cells], rel=0.02) in ratios, title
 
 
 def test_the_manual_shows_the_recorded_results():
