@@ -1,7 +1,7 @@
 """Teach a small model to solve word problems with a calculator: python examples/calculator.py [--seeds 0 1] [--bf16]
 
-A short supervised start shows the model how to call the tool, on bare sums. It sees no word problem there. GRPO then
-rewards only the right final number, so the model has to find out by itself which calculation each story asks for.
+A short supervised start shows the model how to call the tool, on questions that name their operation. GRPO then rewards
+only the right final number, so the model has to find out by itself which calculation each story asks for.
 """
 
 import argparse
@@ -26,6 +26,13 @@ Tools:{% for tool in tools %} {{ tool.function.name }}: {{ tool.function.descrip
 {%- if add_generation_prompt %}<|im_start|>assistant
 {% endif %}"""
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+WORDS = {"+": ("add", "sum"), "-": ("subtract", "difference"), "*": ("multiply", "product")}
+QUESTIONS = (
+    "What is the {noun} of {a} and {b}?",
+    "I have the numbers {a} and {b}. Please {verb} them.",
+    "Tom wrote {a} on a card, and Ann wrote {b} on hers. What is the {noun} of their numbers?",
+    "One street has {a} houses, and another has {b}. What do you get if you {verb} those?",
+)
 STORIES = {
     "A shop sold {a} apples on Monday and {b} on Tuesday. How many did it sell in all?": "+",
     "A library has {a} books and buys {b} more. How many does it have now?": "+",
@@ -34,7 +41,7 @@ STORIES = {
     "There are {a} boxes with {b} pens in each. How many pens are there?": "*",
     "A ticket costs {b} dollars. How much do {a} tickets cost?": "*",
 }
-LESSONS, STEPS, PROMPTS_A_STEP, HELD_OUT = 96, 16, 8, 96
+LESSONS, STEPS, PROMPTS_A_STEP, HELD_OUT = 96, 10, 8, 96
 
 
 def calculator(expression: str) -> int:
@@ -47,11 +54,11 @@ def calculator(expression: str) -> int:
     return OPERATIONS[sign](int(first), int(second))
 
 
-def lesson(a, b, sign):
-    expression = f"{a} {sign} {b}"
+def lesson(a, b, sign, question):
+    expression, (verb, noun) = f"{a} {sign} {b}", WORDS[sign]
     call = {"type": "function", "function": {"name": "calculator", "arguments": {"expression": expression}}}
     messages = [
-        {"role": "user", "content": f"What is {expression}?"},
+        {"role": "user", "content": question.format(a=a, b=b, verb=verb, noun=noun)},
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": str(calculator(expression))},
         {"role": "assistant", "content": f"{calculator(expression)}."},
@@ -67,7 +74,7 @@ def run(seed, bf16):
     draw = random.Random(seed)
     # No pair of numbers occurs twice.
     numbers = iter(draw.sample([(a, b) for a in range(100, 1000) for b in range(11, 100)], 1000))
-    lessons = [lesson(*next(numbers), draw.choice([*OPERATIONS])) for _ in range(LESSONS)]
+    lessons = [lesson(*next(numbers), draw.choice([*OPERATIONS]), draw.choice(QUESTIONS)) for _ in range(LESSONS)]
     train, held_out = (
         [problem(*next(numbers), draw.choice([*STORIES])) for _ in range(count)]
         for count in (STEPS * PROMPTS_A_STEP, HELD_OUT)

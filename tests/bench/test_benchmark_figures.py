@@ -218,8 +218,8 @@ def table_rows(path):
 
 def test_the_manual_shows_each_recorded_job_beside_its_fastest_peer():
     tools = {"trainer": "Trainer", "trl": "TRL", "llamafactory": "LLaMA-Factory"}
-    files = (ROOT / "benchmarks" / "results").glob("peers*.md")
-    arms = [row for path in files for row in table_rows(path) if len(row) > 8 and row[5].isdigit()]
+    files = [ROOT / "benchmarks" / "results" / name for name in ("peers.md", "peers-bf16.md")]
+    arms = [row for path in files for row in table_rows(path) if row[5].isdigit()]
     recorded = []
     for ours in (row for row in arms if row[2] == "toolkit"):
         peer = max((row for row in arms if row[:2] == ours[:2] and row[2] in tools), key=lambda row: int(row[5]))

@@ -6,6 +6,8 @@ import torch
 from transformers import AutoTokenizer
 
 from ds_toolkit import UserError, generate
+from ds_toolkit.ops.decoding.sampler import SharedCacheSampler
+from ds_toolkit.tasks.parts import generator
 from tests.support import fault_injection, reference, tiny
 from tests.support.ranks import exhaustive, read_lines, toolkit, write_lines
 
@@ -138,3 +140,26 @@ def test_samples_in_training_change_nothing(job):
     result = toolkit("train", ranks=2, strategy="zero3", sample_every=2, generation_max_length=3, **values).succeeded()
     assert [f"at step {step} " in result.out for step in range(1, 7)] == [False, True] * 3
     reference.assert_same_training(values["output_dir"], values["model_name_or_path"], rows)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_new_tokens": 9, "stop_strings": ["e", "a", "0"], "repetition_penalty": 1.2},
+        SAMPLING | {"top_k": 20, "min_p": 0.01},
+    ],
+)
+def test_the_sampler_gives_what_transformers_does_and_refills_its_slots(options, model_folder, monkeypatch):
+    sample, calls = SharedCacheSampler.sample, []
+
+    def recorded(sampler, groups):
+        calls.append((sampler.slots, sum(len(group.seeds) for group in groups)))
+        return sample(sampler, groups)
+
+    monkeypatch.setattr(SharedCacheSampler, "sample", recorded)
+    run = partial(quietly, model_folder("llama"), PROMPTS * 6, batch_size=2, **options)
+    found = run()
+    assert calls[-1][0] == 2 and sum(count for slots, count in calls if slots == 2) == len(found)
+    assert any(count > slots for slots, count in calls)
+    monkeypatch.setattr(generator, "needs_generate", lambda _: True)
+    assert found == run()

@@ -21,7 +21,13 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.rl.tools.worker import Code, Source, loaded, methods_of
 
-_SERVE = "import sys; from ds_toolkit.rl.tools.worker import serve; serve(int(sys.argv[1]))"
+# The server finds modules where the rank does.
+_SERVE = """
+import pickle, sys
+sys.path[:] = pickle.load(sys.stdin.buffer)
+from ds_toolkit.rl.tools.worker import serve
+serve(pickle.load(sys.stdin.buffer), int(sys.argv[1]))
+"""
 
 
 class WorkerDiedError(Exception):
@@ -93,7 +99,7 @@ class Toolbox:
         # A fixed hash seed gives sets the same order on every rank. In a new session, Ctrl-C reaches only the rank.
         with other:
             process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _SERVE, str(other.fileno())],
+                [sys.executable, "-P", "-u", "-c", _SERVE, str(other.fileno())],
                 stdin=subprocess.PIPE,
                 pass_fds=[other.fileno()],
                 env=os.environ | {"PYTHONHASHSEED": "0"},

@@ -21,6 +21,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ds_toolkit.errors import first_line
@@ -161,6 +162,9 @@ class _Worker:
 
 
 def _work(worker: _Worker, connection: Connection) -> None:
+    # If a tool fills the memory, the kernel must end this process and not the rank. Some sandboxes forbid the setting.
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
     with suppress(EOFError, ConnectionError):
         while True:
             request, *arguments = connection.recv()
@@ -177,12 +181,10 @@ def _end_finished(workers: set[int]) -> None:
             workers.remove(worker)
 
 
-def serve(descriptor: int) -> None:
+def serve(code: Code, descriptor: int) -> None:
     """Fork a worker for each socket that the rank sends. When the rank has gone, end all workers."""
     control, workers = socket.socket(fileno=descriptor), set[int]()
     control.set_inheritable(False)
-    sys.path[:] = pickle.load(sys.stdin.buffer)
-    code: Code = pickle.load(sys.stdin.buffer)
     tools = {tool.__name__: tool for tool in (loaded(source, "--tools") for source in code.tools)}
     factory = None if code.factory is None else loaded(code.factory, "--environment_factory")
     control.sendall(b".")
