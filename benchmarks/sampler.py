@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--completions", type=int, nargs="+", default=[1, 8, 32, 128])
     parser.add_argument("--prompt_lengths", type=int, nargs="+", default=[200, 800])
-    parser.add_argument("--most_cached", type=int, default=30_000, help="skip the others above so many prompt tokens")
+    parser.add_argument("--most_cached", type=int, default=10_000, help="skip the others above so many prompt tokens")
     flags = parser.parse_args()
     device = next(iter(hardware.visible_gpus()), hardware.CPU)
     torch.set_num_threads(1)

@@ -1,7 +1,7 @@
 """Teach a small model to solve word problems with a calculator: python examples/calculator.py [--seeds 0 1] [--bf16]
 
-A short supervised start shows the model how to call the tool, on questions that name their operation. GRPO then rewards
-only the right final number, so the model has to find out by itself which calculation each story asks for.
+A short supervised start shows the model how to call the tool. GRPO then rewards only the right final number, so the
+model has to find out by itself which calculation each story asks for.
 """
 
 import argparse
@@ -26,12 +26,13 @@ Tools:{% for tool in tools %} {{ tool.function.name }}: {{ tool.function.descrip
 {%- if add_generation_prompt %}<|im_start|>assistant
 {% endif %}"""
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-WORDS = {"+": ("add", "sum"), "-": ("subtract", "difference"), "*": ("multiply", "product")}
+# These leave the operation open, and their lessons take one at random. A model that is too sure of its choice after the
+# supervised start would never try another, and GRPO could not teach it anything.
 QUESTIONS = (
-    "What is the {noun} of {a} and {b}?",
-    "I have the numbers {a} and {b}. Please {verb} them.",
-    "Tom wrote {a} on a card, and Ann wrote {b} on hers. What is the {noun} of their numbers?",
-    "One street has {a} houses, and another has {b}. What do you get if you {verb} those?",
+    "Calculate something with {a} and {b}.",
+    "Tom wrote {a} on a card, and Ann wrote {b} on hers. What can you make of that?",
+    "One street has {a} houses, and another has {b}. How many could that give?",
+    "{b} people walked for {a} minutes. Which number comes out?",
 )
 STORIES = {
     "A shop sold {a} apples on Monday and {b} on Tuesday. How many did it sell in all?": "+",
@@ -41,7 +42,7 @@ STORIES = {
     "There are {a} boxes with {b} pens in each. How many pens are there?": "*",
     "A ticket costs {b} dollars. How much do {a} tickets cost?": "*",
 }
-LESSONS, STEPS, PROMPTS_A_STEP, HELD_OUT = 96, 10, 8, 96
+LESSONS, STEPS, PROMPTS_A_STEP, HELD_OUT = 96, 24, 6, 96
 
 
 def calculator(expression: str) -> int:
@@ -55,10 +56,10 @@ def calculator(expression: str) -> int:
 
 
 def lesson(a, b, sign, question):
-    expression, (verb, noun) = f"{a} {sign} {b}", WORDS[sign]
+    expression = f"{a} {sign} {b}"
     call = {"type": "function", "function": {"name": "calculator", "arguments": {"expression": expression}}}
     messages = [
-        {"role": "user", "content": question.format(a=a, b=b, verb=verb, noun=noun)},
+        {"role": "user", "content": question.format(a=a, b=b)},
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": str(calculator(expression))},
         {"role": "assistant", "content": f"{calculator(expression)}."},
@@ -85,9 +86,10 @@ def run(seed, bf16):
             model.fit(lessons, batch_size=8, learning_rate=2e-4)
             model.save(folder)
         episodes = {"tools": [calculator], "max_tool_calling_iterations": 1, "max_completion_length": 80}
-        with Model(folder, reward_funcs="final_number", num_generations_eval=1, **episodes, **common) as model:
+        episodes |= {"num_generations": 4, "num_generations_eval": 1, "logging_steps": 4}
+        with Model(folder, reward_funcs="final_number", **episodes, **common) as model:
             before = model.evaluate(held_out)
-            model.fit(train, batch_size=PROMPTS_A_STEP, learning_rate=2e-5)
+            model.fit(train, batch_size=PROMPTS_A_STEP, learning_rate=5e-5)
             after = model.evaluate(held_out)
     return before["reward"], after["reward"]
 
