@@ -42,7 +42,7 @@ def sampling_of(job: Job, packs: bool) -> Sampling | None:
     copies = _SCORE_COPIES + (_COPIES_FOR_TOP_P if settings.value("top_p") < 1 else 0)
     if packs and settings.share_prefixes is not False:
         common = len(common_prefix([row["input_ids"][:length] for row in job.rows.take(range(groups))]))
-        held = prompts_held(sequences, [size] * min(groups, JOINED_BATCHES * prompts))
+        held = prompts_held(sequences, [size] * min(groups, JOINED_BATCHES * prompts)) or sequences
         # The shared cache keeps all positions, even for a layer with a sliding window.
         per_token = width * key_value_elements(job, 1)
         prompt_bytes = per_token * (common + held * aligned(length - 1 - common))

@@ -93,11 +93,11 @@ def recorded_passes(model):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "mistral", "mixtral", "gemma3n_text", "deepseek_v3"])
-@pytest.mark.parametrize(("prefix", "count"), [((), 64), (COMMON, 6)])
-def test_a_completion_is_what_its_seed_gives_alone(kind, prefix, count, monkeypatch):
+@pytest.mark.parametrize(("prefix", "size", "count"), [((), 5, 64), (COMMON, 5, 6), (COMMON, 1, 2)])
+def test_a_completion_is_what_its_seed_gives_alone(kind, prefix, size, count, monkeypatch):
     monkeypatch.setattr(slots, "_FIRST_ROOM", 1)
     monkeypatch.setattr(slots, "_ALIGNMENT", 2)
-    model, groups = packed(kind), groups_of(prefix)
+    model, groups = packed(kind), groups_of(prefix, size)
     assert_equal_plain(model, groups, SharedCacheSampler(model, CPU, RULES, count).sample(groups))
 
 
@@ -155,8 +155,9 @@ class Replies:
 @pytest.mark.parametrize(
     ("kind", "sampler"), [("llama", SharedCacheSampler), ("mistral", SharedCacheSampler), ("lfm2", PaddedSampler)]
 )
-def test_later_turns_equal_new_prompts(kind, sampler):
-    model, groups = packed(kind), groups_of(COMMON, size=4)
+@pytest.mark.parametrize("size", [1, 4])
+def test_later_turns_equal_new_prompts(kind, sampler, size):
+    model, groups = packed(kind), groups_of(COMMON, size) + groups_of(COMMON[:-1], 1)
     dialogue = Replies(groups)
     last = sampler(model, CPU, RULES, 6).sample(groups, dialogue)
     assert last == [turns[-1][1] for turns in dialogue.turns.values()]

@@ -30,7 +30,10 @@ def prompts_held(slots: int, sizes: Sequence[int]) -> int:
     """Return how many prompts the cache holds at a time, for groups of these `sizes`.
 
     Prompts that overlap in time need places of their own: a new group starts while the last completions of others run.
+    If no prompt has several completions, none is held apart, which saves a kernel in each layer.
     """
+    if max(sizes) == 1:
+        return 0
     if sum(sizes) <= slots:
         return len(sizes)
     return min(len(sizes), slots, 2 * -(-slots * len(sizes) // sum(sizes)))

@@ -72,14 +72,19 @@ class Slots:
         sizes: tuple[int, int],
         replays: bool,
     ) -> None:
-        """`sizes` has the number of slots, and the number of `prompts` that the cache holds at a time."""
+        """`sizes` has the number of slots, and the number of `prompts` that the cache holds at a time.
+
+        If the second is 0, each slot keeps its prompt among its own tokens.
+        """
         self._forward, self._device, self._replays = forward, device, replays
         self.table = np.zeros(sizes[0], _FIELDS)
         self.table["length"] = 1
         self.texts = np.zeros((sizes[0], 1), np.int64)
         prefix = common_prefix(prompts)
         self._common = Store(1, len(prefix))
-        self._prompts = Store(sizes[1], aligned(max(map(len, prompts)) - 1 - len(prefix)))
+        self._shares_prompts = sizes[1] > 0
+        longest = aligned(max(map(len, prompts)) - 1 - len(prefix))
+        self._prompts = Store(sizes[1], longest) if self._shares_prompts else Store(1, 0)
         self._own = Store(sizes[0], 0)
         self._unread = [Piece(prefix, [], Span(self._common, 0, 0, len(prefix)))]
         self._members = np.zeros((1, 1), np.int64)
@@ -90,6 +95,8 @@ class Slots:
 
     def store_prompt(self, prompt: list[int]) -> int | None:
         """Put a prompt in a place that no slot reads, and return that place. Return None if there is none."""
+        if not self._shares_prompts:
+            return 0
         free = np.setdiff1d(np.arange(self._prompts.places), self.table["place"][self.table["state"] != FREE])
         if not len(free):
             return None
@@ -102,6 +109,10 @@ class Slots:
         """Start a completion, whose prompt `store_prompt` has put in `place`."""
         row = self.table[slot]
         row["number"], row["place"], row["shared"] = number, place, len(turn.prompt) - 1
+        if not self._shares_prompts:
+            row["shared"] = common = self._common.length
+            rest = turn.prompt[common:-1]
+            self._unread.append(Piece(rest, [Span(self._common, 0, 0, common)], Span(self._own, slot, 0, len(rest))))
         self._start_turn(slot, turn)
 
     def resume(self, slot: int, turn: Group) -> None:
