@@ -2,7 +2,7 @@
 
 A completion's keys lie in three stores: the prefix that all prompts have in common, the rest of its group's prompt, and
 its own tokens. In a decoding step, all queries that read one stored text attend to it in one matrix product. The three
-results are then merged by their log-sum-exps, which gives exactly the softmax over all keys (Juravsky et al. 2024).
+results are then merged by their log-sum-exps, which gives exactly the softmax over all keys.
 
 Layers are told apart by the order in which a forward pass calls them.
 """
