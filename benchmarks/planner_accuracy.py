@@ -69,7 +69,7 @@ _MOSTLY_SAMPLING = f"{_GRPO} --lora_rank=8 --micro_batch_tokens=128"
 SAMPLING_CASES = (
     ("zero3", "llama-5m", 2, 128, _GRPO),
     ("ddp", "llama-5m", 2, 128, _MOSTLY_SAMPLING),
-    ("single", "gpt2-6m", 1, 128, f"{_MOSTLY_SAMPLING} --per_device_eval_batch_size=4 --top_p=0.9"),
+    ("single", "llama-5m", 1, 128, f"{_MOSTLY_SAMPLING} --per_device_eval_batch_size=4"),
 )
 ROWS, MEAN_LIMIT, WORST_LIMIT = 12, 0.02, 0.05
 

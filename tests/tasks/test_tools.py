@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -146,6 +147,17 @@ def test_a_result_stays_text_and_nothing_of_a_tool_outlives_its_episode():
     assert replies(episode)[0] == "<pad><s>u:?" and episode.texts[0].tokens.count(tiny.PAD) == 8
     processes = [psutil.Process(int(number)) for number in replies(episode)[1:] if psutil.pid_exists(int(number))]
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(processes, timeout=3)[1])
+
+
+def test_a_signal_to_the_whole_job_changes_no_episode():
+    def stop() -> str:
+        """Signal this process and the one that forked it, as a scheduler would."""
+        for process in (os.getppid(), os.getpid()):
+            os.kill(process, signal.SIGTERM)
+        return "alive"
+
+    task = task_with(tools=stop)
+    assert [replies(played(task, ["(stop {})", "ok"])[0]) for _ in range(2)] == [["alive"]] * 2
 
 
 def test_tools_of_different_episodes_run_at_the_same_time(tmp_path):

@@ -21,9 +21,12 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.rl.tools.worker import Code, Source, loaded, methods_of
 
-# The server finds modules where the rank does.
+# The server and its workers outlast a signal that a scheduler sends to the whole job, so that the rank can finish its
+# step and save. Unlike SIG_IGN, a handler is not passed on to the programs that a tool starts.
 _SERVE = """
-import pickle, sys
+import pickle, signal, sys
+for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+    signal.signal(number, lambda *_: None)
 sys.path[:] = pickle.load(sys.stdin.buffer)
 from ds_toolkit.rl.tools.worker import serve
 serve(pickle.load(sys.stdin.buffer), int(sys.argv[1]))
@@ -89,7 +92,13 @@ class Toolbox:
         """Start a process for one episode."""
         own, other = socket.socketpair()
         with other:
-            socket.send_fds(self._server, [b"."], [other.fileno()])
+            try:
+                socket.send_fds(self._server, [b"."], [other.fileno()])
+            except ConnectionError:
+                own.close()
+                raise UserError(
+                    "The process that starts the tools was killed, perhaps for lack of memory. Resume the run."
+                ) from None
         return Session(Connection(own.detach()))
 
     @cached_property
