@@ -71,6 +71,8 @@ class Case:
             self.flags["max_completion_length"] = grpo.LENGTH
         elif self.task == "episodes":
             self.flags |= _GRPO | episodes.WITH_ENVIRONMENT | {"num_generations": grpo.GROUP}
+            # After a long prefix the model seldom calls, and the environment alone would give a group equal rewards.
+            self.flags["reward_funcs"] = f"{grpo.FILE}:token_sum"
             if not combination.reasons():
                 episodes.save(tiny.load(self.folder), self.folder)
         elif self.task in ("distillation", "on_policy"):

@@ -42,7 +42,8 @@ def tokenizer():
 
 
 def _lesson(draw):
-    text = f"u<s>u:{''.join(draw.choices('abc :7', k=draw.randrange(2, 12)))}<pad><s>a:"
+    # Some prompts have the long prefix of the test of pairs.
+    text = f"u<s>u:{'x' * draw.choice((0, 0, 60))}{''.join(draw.choices('abc :7', k=draw.randrange(2, 12)))}<pad><s>a:"
     for _ in range(draw.choice((0, 1, 1, 2))):
         argument = draw.choice(['{"n": 3}', '{"n": 4}', '{"n": 5}', '{"m": 1}', "{"])
         text += f"{draw.choice(['', '', 'h'])}(up {argument})<pad><s>t:{draw.randrange(10)}<pad><s>a:"

@@ -153,6 +153,7 @@ def whole_model(engine: nn.Module) -> Iterator[None]:
         yield
         return
     coordinator = _sharding(engine).get_param_coordinator()
+    _forget_order(coordinator)
     for module in (module for module in engine.modules() if "ds_id" in vars(module)):
         coordinator.fetch_sub_module(module, forward=True)
     with (
@@ -162,6 +163,12 @@ def whole_model(engine: nn.Module) -> Iterator[None]:
         patched(coordinator, "reset_step", lambda *_, **__: None),
     ):
         yield
+
+
+def _forget_order(coordinator: Any) -> None:
+    """Discard DeepSpeed's record of the order in which modules run. It refuses a fetch in any other order."""
+    if not coordinator.is_invalid_trace():
+        coordinator._invalidate_trace()
 
 
 def own_part(parameter: Tensor) -> Tensor:
@@ -186,15 +193,11 @@ def outside_training(engine: nn.Module) -> Iterator[None]:
     offload = _sharding(engine)
     coordinator = offload.get_param_coordinator()
 
-    def forget_order() -> None:
-        if not coordinator.is_invalid_trace():
-            coordinator._invalidate_trace()
-
-    forget_order()
+    _forget_order(coordinator)
     _hold(parameters, offload._max_available_parameters_in_numel)
 
     def release() -> None:
-        forget_order()
+        _forget_order(coordinator)
         offload.partition_all_parameters()
 
     _outside_training.add(engine)
