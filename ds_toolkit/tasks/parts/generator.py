@@ -137,18 +137,14 @@ class TextGenerator(BasePredictor):
         If the config samples, each row has one of the `seeds`. By default they are drawn from torch's random state. The
         sampler decodes `slots` rows at a time, by default all of them.
         """
-        encoder, own_config, uses_sampler = (
-            self.encoder,
-            model.module.generation_config,
-            self.uses_sampler(model, config),
-        )
+        encoder, own_config = self.encoder, model.module.generation_config
         prompts, images = map(list, zip(*map(self._prompt_of, rows), strict=True)) if rows else ([], [])
         fed = prompts or [encoder.probe_tokens(1, seed=0)]
         config.max_new_tokens = min(config.max_new_tokens, self._positions - max(map(len, fed)))
         config = completed_config(config, own_config)
         if not seeds:
             seeds = torch.randint(2**62, (len(fed),)).tolist() if config.do_sample else [0] * len(fed)
-        if uses_sampler:
+        if self.uses_sampler(model, config):
             groups = [Group(prompt, [seed], config.max_new_tokens) for prompt, seed in zip(fed, seeds, strict=True)]
             new = self._by_sampler(model, groups, config, synced_gpus, streamer, slots or len(fed))
         else:
