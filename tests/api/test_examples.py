@@ -89,20 +89,23 @@ def test_grpo(model_folder, tmp_path):
     assert "step 20/20" in out and "held-out rewards/final_number/mean: 0." in out
 
 
-def run_calculator(model):
-    run = runpy.run_path(str(ROOT / "examples" / "calculator.py"))["run"]
-    run.__globals__.update(MODEL=str(model), LESSONS=16, STEPS=2, HELD_OUT=4)
-    print("accuracies", *run(seed=0, bf16=False))
+SHORT_CALCULATOR = """
+import runpy, sys
+run = runpy.run_path(sys.argv[1])["run"]
+run.__globals__.update(MODEL=sys.argv[2], LESSONS=16, STEPS=2, HELD_OUT=4)
+print("accuracies", *run(seed=0, bf16=False))
+"""
 
 
 @pytest.mark.exhaustive
+@pytest.mark.alone
 def test_calculator(tmp_path):
     """Both stages, shortened, on a tiny model that cannot learn the task. docs/results.md has the real model's."""
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": ["<|im_start|>", "<|im_end|>"]})
     for part in (tokenizer, tiny.model("llama", vocab_size=len(tokenizer), max_position_embeddings=512)):
         part.save_pretrained(tmp_path)
-    out = on_ranks(run_calculator, [tmp_path], 2).succeeded().out
+    out = shell(sys.executable, "-c", SHORT_CALCULATOR, ROOT / "examples" / "calculator.py", tmp_path).succeeded().out
     assert out.count("step 2/2") == 2 and "tools/call_frequency" in out and "accuracies 0.0 0.0" in out
 
 
