@@ -64,12 +64,11 @@ LEVEL_CASES = (
     ("ddp", "llama-5m", 2, 384, "--torch_compile"),
 )
 _GRPO = "--task=grpo --max_completion_length=64"
-# With an adapter and a small micro-batch, the peak is in sampling.
-_MOSTLY_SAMPLING = f"{_GRPO} --lora_rank=8 --micro_batch_tokens=128"
+_SMALL_GRPO = f"{_GRPO} --lora_rank=8 --micro_batch_tokens=128"
 SAMPLING_CASES = (
     ("zero3", "llama-5m", 2, 128, _GRPO),
-    ("ddp", "llama-5m", 2, 128, _MOSTLY_SAMPLING),
-    ("single", "llama-5m", 1, 128, f"{_MOSTLY_SAMPLING} --per_device_eval_batch_size=4"),
+    ("ddp", "llama-5m", 2, 128, _SMALL_GRPO),
+    ("single", "llama-5m", 1, 128, f"{_SMALL_GRPO} --per_device_eval_batch_size=4"),
 )
 ROWS, MEAN_LIMIT, WORST_LIMIT = 12, 0.02, 0.05
 

@@ -47,6 +47,9 @@ def sampling_of(job: Job, packs: bool) -> Sampling | None:
         per_token = width * key_value_elements(job, 1)
         prompt_bytes = per_token * (common + held * aligned(length - 1 - common))
         cache_bytes = prompt_bytes + per_token * sequences * aligned(new)
+        if batches > 1:
+            # Later prompts are read while the slots hold their own tokens.
+            prompt_bytes = cache_bytes
         read = common + prompts * (length - common)
         at_once = min(PREFILL_TOKENS, max(common, read - common))
     else:
