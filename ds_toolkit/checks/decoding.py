@@ -20,7 +20,7 @@ _TOKENS = 3
 def check_shared_cache(runner: ProbeRunner) -> ProbeRunner:
     """Turn on the sampler's shared cache if the model gives the same logits through it."""
     try:
-        reason = _known_obstacle(runner)
+        reason = _known_disabled_reason(runner)
         if not reason and not _is_exact(runner, SharedCacheSampler):
             reason = "a token would not get its own result from the cache"
     except Exception as error:
@@ -29,7 +29,7 @@ def check_shared_cache(runner: ProbeRunner) -> ProbeRunner:
     return runner.with_reason("shared_cache", reason)
 
 
-def _known_obstacle(runner: ProbeRunner) -> str | None:
+def _known_disabled_reason(runner: ProbeRunner) -> str | None:
     """Return what rules out the shared cache without a test. Short rows would not show the last two causes."""
     if not runner.model.paths.is_on("shared_prefixes"):
         return "no prefixes are shared"

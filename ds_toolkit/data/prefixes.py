@@ -61,7 +61,7 @@ def _root_length(sequences: list[NDArray[np.int32]]) -> int:
     return length
 
 
-def common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+def common_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
     """Return the length of the prefix that two sequences share."""
     differs = first[: len(second)] != second[: len(first)]
     if not len(differs):

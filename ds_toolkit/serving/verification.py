@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from transformers import GenerationConfig
@@ -15,6 +14,7 @@ from ds_toolkit.setup.rank import RunContext
 from ds_toolkit.setup.startup import open_for_inference
 from ds_toolkit.tasks.parts.generated import Generated
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
+from ds_toolkit.tokenize.answer_spans import common_length
 from ds_toolkit.tokenize.decoder import DecoderEncoder
 from ds_toolkit.tokenize.delimiters import LITERAL_CONTROL_TOKEN
 from ds_toolkit.train.job import Job
@@ -135,7 +135,7 @@ def require_same_prompt(server_name: str, case: Case, found: list[int], tokenize
     """Raise `ExportMismatchError` with the cause and the first difference, unless `found` are the prompt's tokens."""
     if found == case.tokens:
         return
-    start, same = tokenizer.bos_token_id, _common_length(found, case.tokens)
+    start, same = tokenizer.bos_token_id, common_length(found, case.tokens)
     if found == [start, *case.tokens]:
         cause = (
             "doubles the start token" if case.tokens[0] == start else "adds a start token that training did not have"
@@ -164,7 +164,7 @@ def agreement(expected: Expected, answers: list[Generated]) -> dict[str, Any]:
     same_tokens, differences = 0, []
     for case, wanted, found in zip(expected.cases, expected.answers, answers, strict=True):
         own, served = (expected.tokenizer(text, add_special_tokens=False)["input_ids"] for text, _ in (wanted, found))
-        same_tokens += _common_length(own, served)
+        same_tokens += common_length(own, served)
         if wanted.text == found.text:
             same_tokens += wanted.finish_reason == "stop"
         else:
@@ -175,7 +175,3 @@ def agreement(expected: Expected, answers: list[Generated]) -> dict[str, Any]:
         "next_tokens": same_tokens / max(1, same_tokens + len(differences)),
         "differences": differences,
     }
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))

@@ -103,7 +103,7 @@ class Prefill:
         self._cached = sum(span.size for span in read)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int, scale: float | None) -> Tensor:
-        """Each tensor is (token, head, width)."""
+        """Cache a layer's keys and values, and return its attention output. Each tensor is (token, head, width)."""
         states = [torch.cat([new, new.new_empty(self._cached, *new.shape[1:])]) for new in (key, value)]
         for store, indices in self._read.items():
             tokens, places, offsets = indices.to(key.device)
@@ -162,7 +162,7 @@ class DecodingStep:
         self._biases: dict[tuple[Any, ...], list[Tensor]] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int, scale: float | None) -> Tensor:
-        """Each tensor is (slot, head, width)."""
+        """Cache a layer's keys and values, and return its attention output. Each tensor is (slot, head, width)."""
         device, (keys, values) = key.device, self._own.of_layer(layer, key, value)
         for cached, new in ((keys, key), (values, value)):
             cached[self._slots.to(device), :, self._offsets.to(device)] = new

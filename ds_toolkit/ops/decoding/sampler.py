@@ -65,9 +65,7 @@ class SharedCacheSampler:
         least = 2 if self.compiled else 1
         sizes = [len(group.seeds) for group in groups]
         count, prompts = max(least, min(self.slots, sum(sizes))), [group.prompt for group in groups]
-        slots = Slots(
-            CachedForward(self.model), self.device, prompts, (count, prompts_held(count, sizes)), self.replays
-        )
+        slots = Slots(CachedForward(self.model), self.device, prompts, count, prompts_held(count, sizes), self.replays)
         with closing(slots), weights_cast_once(self.model), self.compiled() if self.compiled else nullcontext():
             return _Decoding(self, slots, least, groups, dialogue).run()
 

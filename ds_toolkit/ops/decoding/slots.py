@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ds_toolkit.data.prefixes import common_length
 from ds_toolkit.ops.decoding.cache import DecodingStep, Piece, Prefill, Readers, Span, Store
 from ds_toolkit.ops.decoding.forward import CachedForward, Replay
 from ds_toolkit.ops.decoding.requests import Group
@@ -45,16 +46,10 @@ def aligned(length: int) -> int:
     return -(-length // _ALIGNMENT) * _ALIGNMENT
 
 
-def common_length(first: Sequence[int] | NDArray[np.int64], second: Sequence[int]) -> int:
-    """Return the number of leading tokens that two texts have in common."""
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
-    return int(differences[0]) if len(differences) else length
-
-
 def common_prefix(prompts: Sequence[list[int]]) -> list[int]:
     """Return the leading tokens of these prompts that the cache stores only once."""
-    length = min(common_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
+    first, last = np.array(min(prompts)), np.array(max(prompts))
+    length = min(common_length(first, last), min(map(len, prompts)) - 1)
     return prompts[0][:length] if len(prompts) > 1 and length >= LEAST_COMMON else []
 
 
@@ -69,23 +64,24 @@ class Slots:
         forward: CachedForward,
         device: torch.device,
         prompts: list[list[int]],
-        sizes: tuple[int, int],
+        count: int,
+        prompt_places: int,
         replays: bool,
     ) -> None:
-        """`sizes` has the number of slots, and the number of `prompts` that the cache holds at a time.
+        """Make `count` slots, and a cache that holds `prompt_places` of the `prompts` at a time.
 
-        If the second is 0, each slot keeps its prompt among its own tokens.
+        If `prompt_places` is 0, each slot keeps its prompt among its own tokens.
         """
         self._forward, self._device, self._replays = forward, device, replays
-        self.table = np.zeros(sizes[0], _FIELDS)
+        self.table = np.zeros(count, _FIELDS)
         self.table["length"] = 1
-        self.texts = np.zeros((sizes[0], 1), np.int64)
+        self.texts = np.zeros((count, 1), np.int64)
         prefix = common_prefix(prompts)
         self._common = Store(1, len(prefix))
-        self._shares_prompts = sizes[1] > 0
+        self._shares_prompts = prompt_places > 0
         longest = aligned(max(map(len, prompts)) - 1 - len(prefix))
-        self._prompts = Store(sizes[1], longest) if self._shares_prompts else Store(1, 0)
-        self._own = Store(sizes[0], 0)
+        self._prompts = Store(prompt_places, longest) if self._shares_prompts else Store(1, 0)
+        self._own = Store(count, 0)
         self._unread = [Piece(prefix, [], Span(self._common, 0, 0, len(prefix)))]
         self._members = np.zeros((1, 1), np.int64)
         self._step: Callable[..., Tensor] | None = None
@@ -118,7 +114,7 @@ class Slots:
     def resume(self, slot: int, turn: Group) -> None:
         """Start a slot's next turn. The cache keeps as much of the slot's text as the turn's prompt begins with."""
         row, context = self.table[slot], turn.prompt[:-1]
-        kept = common_length(self.texts[slot, : row["length"] - 1], context)
+        kept = common_length(self.texts[slot, : row["length"] - 1], np.array(context))
         row["shared"] = shared = min(int(row["shared"]), kept)
         common = min(shared, self._common.length)
         earlier = [

@@ -181,7 +181,7 @@ class TextGenerator(BasePredictor):
         synced_gpus: bool,
         streamer: Any,
     ) -> list[list[int]]:
-        encoder, vision, config = self.encoder, self.encoder.images, copy.deepcopy(config)
+        encoder, vision = self.encoder, self.encoder.images
         options: dict[str, Any] = {"tokenizer": encoder.tokenizer} if config.stop_strings else {}
         if config.do_sample and config.num_beams == 1:
             options["logits_processor"] = [
