@@ -18,16 +18,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ds_toolkit.ops import tied_embedding
+
 
 def index_select(source: Tensor, dim: int, indices: Tensor) -> Tensor:
     """`Tensor.index_select`, with the gradients of repeated indices summed in fp32."""
     return _summing_repeats(source.index_select(dim, indices), dim, indices, source.shape[dim])
 
 
-def sum_table_gradients_in_fp32(model: nn.Module) -> None:
+def watch_lookups(model: nn.Module) -> None:
     """Make the trained embedding tables, and the biases of fused experts, sum their gradients in fp32.
 
-    These tensors need fp32 because many tokens look up the same entry, whose gradient is then a long sum.
+    These tensors need fp32 because many tokens look up the same entry, whose gradient is then a long sum. A table
+    that is tied to the output head also shares the head's gradient tensor: see tied_embedding.py.
     """
     for module in model.modules():
         has_expert_biases = getattr(module, "has_bias", False) and type(module).__name__.endswith("Experts")
@@ -59,7 +62,10 @@ class _LookupWatcher(TorchFunctionMode):
             self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if func is functional.embedding and (rows := tied_embedding.look_up(*args, **kwargs)) is not None:
+            return rows
+        result = func(*args, **kwargs)
         if func is functional.embedding:
             indices, table = args[:2]
         elif func is Tensor.__getitem__ and isinstance(args[0], nn.Parameter) and _is_index_vector(args[1]):

@@ -38,17 +38,22 @@ def _budgets(planner: Planner, replicas: int) -> list[int]:
     return sorted({smallest, whole_step, *(size for size in round_sizes if smallest < size < whole_step)}, reverse=True)
 
 
-def tuned_budget(planner: Planner, strategy: Strategy, settings: Settings, template: Config | None) -> int:
-    """Return the smallest budget whose predicted speed ties with the best budget's. Memory is not considered."""
+def tuned_budget(
+    planner: Planner, strategy: Strategy, settings: Settings, template: Config | None, best: float = 0.0
+) -> tuple[int, float]:
+    """Return the smallest budget whose predicted speed ties with the best speed, and that best speed.
+
+    `best` is a speed that other settings reach. If no budget ties with it, the budget is 0. Memory is not considered.
+    """
     # With pipeline stages, every budget is tried with the stages that suit the largest.
     case = planner.case(strategy, settings.updated({"micro_batch_tokens": None}), template)
-    chosen, best = 0, 0.0
+    chosen = 0
     for budget in _budgets(planner, case.job.dims.data):
         speed = planner.speed(case, settings.updated({"micro_batch_tokens": budget})).tokens_per_second
         if speed < (1 - SPEED_TIE) * best:
             break
         chosen, best = budget, max(best, speed)
-    return chosen
+    return chosen, best
 
 
 def fit_budget(planner: Planner, strategy: Strategy, settings: Settings, template: Config | None = None) -> Candidate:
@@ -59,7 +64,7 @@ def fit_budget(planner: Planner, strategy: Strategy, settings: Settings, templat
     """
     if not is_budget_open(settings):
         return planner.predict(strategy, settings, template)
-    tuned = tuned_budget(planner, strategy, settings, template)
+    tuned, _ = tuned_budget(planner, strategy, settings, template)
     settings = settings.updated({"micro_batch_tokens": tuned})
     found = planner.predict(strategy, settings, template)
     if not (found.fits_device or found.is_hopeless):

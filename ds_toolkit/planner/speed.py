@@ -16,6 +16,8 @@ _OPERATOR, _HOOKS = 10e-6, 1e-3
 # Assumed for --torch_compile: the fraction of a trace's operators and memory traffic that remains after fusion. Such a
 # trace also counts the elementwise operations that the backward pass repeats.
 _UNFUSED_SHARE = 0.35
+# Without compilation, selective checkpointing sends about half of a pass's operators through a dispatch mode in Python.
+_SELECTIVE_OVERHEAD = 2
 # The latency of a collective in seconds. The CPU figure is the mean time of a tiny collective between matrix products,
 # when gloo's threads have to wait for a core. That is ten times the latency on idle ranks.
 _GPU_LATENCY, _CPU_LATENCY = 30e-6, 3e-3
@@ -125,12 +127,13 @@ def _pass_seconds(timeline: Timeline, share: Share, shapes: list[Shape], device:
     # The forward and the backward pass each read all weights, however few tokens the micro-batch has.
     weight_bytes = _sizes(share)[0] * (2 if share.backward else 1)
     unfused = _UNFUSED_SHARE if timeline.trace.is_compiled else 1
+    per_operator = _OPERATOR * (_SELECTIVE_OVERHEAD if timeline.trace.is_selective and unfused == 1 else unfused)
     seconds = []
     for work in timeline.work([*share.forward, *share.backward], shapes):
         # Each byte that is written is also read about twice.
         moved = weight_bytes + 3 * unfused * work.written_bytes
         kernels = work.flops / device.flops[precision] + moved / device.memory_bandwidth
-        overhead = unfused * work.operators * _OPERATOR
+        overhead = work.operators * per_operator
         seconds.append(max(kernels, overhead) if device.generation else kernels + overhead)
     return seconds
 

@@ -12,24 +12,51 @@ from ds_toolkit.config.deepspeed.generate import Config
 from ds_toolkit.config.parallelism import with_split
 from ds_toolkit.config.settings import CHECKPOINTING_FLAGS, Settings
 from ds_toolkit.config.strategy import Strategy
-from ds_toolkit.planner.budget import COMFORTABLE_FILL, SPEED_TIE, fit_budget
+from ds_toolkit.planner.budget import COMFORTABLE_FILL, SPEED_TIE, fit_budget, tuned_budget
 from ds_toolkit.planner.predict import Candidate, Planner, UntraceableError
+from ds_toolkit.train.job import is_budget_open
 
 # The planner tries to recompute every n-th block in full, for each of these n.
 _INTERVALS = (4, 2)
+_SELECTIVE = {"selective_checkpointing": True}
+# A job that fits is checkpointed selectively only if activations are at least this share of its peak memory.
+_LARGE_ACTIVATIONS = 0.25
 
 
 def tune(planner: Planner, strategy: Strategy, settings: Settings, template: Config | None = None) -> Candidate:
     """Find the best options for one strategy, and return the prediction for the job with those options.
 
-    The job recomputes nothing if it has room for that. Otherwise it takes the cheapest level of checkpointing that
-    fits. A level that fits only with small micro-batches may lose to a later one, if that is predicted to be faster.
+    A job that does not fit takes the cheapest level of checkpointing that fits. A level that fits only with small
+    micro-batches may lose to a later one, if that is predicted to be faster.
     """
     with_split(strategy, settings)
     tried = [fit_budget(planner, strategy, settings, template)]
     if not tried[0].fits_at_full_speed:
         tried += _with_checkpointing(planner, tried[0], settings, template)
-    return _with_spare_memory(planner, ranked(tried)[0], template)
+    chosen = _with_spare_memory(planner, ranked(tried)[0], template)
+    return _with_less_memory(planner, chosen, settings, template) if tried[0].fits_at_full_speed else chosen
+
+
+def _with_less_memory(planner: Planner, plain: Candidate, given: Settings, template: Config | None) -> Candidate:
+    """Switch to selective checkpointing, if that saves more memory than a smaller budget does for the same time.
+
+    `plain` has the smallest budget whose speed ties with the best. Where each micro-batch exchanges all gradients,
+    small budgets are slow, so that budget is large. Recomputing may then be the better use of the same few percent.
+    """
+    strategy, settings = plain.strategy, plain.settings.updated(_SELECTIVE)
+    is_open = is_budget_open(given) and _SELECTIVE in _levels(given)
+    if (
+        not (is_open and strategy.shards_gradients)
+        or plain.parts["activations"] < _LARGE_ACTIVATIONS * plain.peak_bytes
+    ):
+        return plain
+    _, best = tuned_budget(planner, strategy, plain.settings, template)
+    # Some models do not support checkpointing.
+    with suppress(UntraceableError):
+        if budget := tuned_budget(planner, strategy, settings, template, best)[0]:
+            selective = planner.predict(strategy, settings.updated({"micro_batch_tokens": budget}), template)
+            return min(plain, selective, key=lambda candidate: candidate.needed_bytes)
+    return plain
 
 
 def _levels(settings: Settings) -> list[dict[str, Any]]:
@@ -39,7 +66,7 @@ def _levels(settings: Settings) -> list[dict[str, Any]]:
     # Selective checkpointing cannot keep the results of Liger's kernels, or of flex attention outside a compiled block.
     has_flex_attention = "flex" in (settings.attn_implementation or "") and not settings.torch_compile
     may_select = not ("selective_checkpointing" in settings.given or settings.use_liger_kernel or has_flex_attention)
-    selective: dict[str, Any] = {"selective_checkpointing": True} if may_select else {}
+    selective: dict[str, Any] = _SELECTIVE if may_select else {}
     whole: dict[str, Any] = {"activation_checkpointing": True}
     in_part = [selective | whole | {"activation_checkpointing_kwargs": {"every_n_layers": n}} for n in _INTERVALS]
     return [level for level in (selective, *in_part, whole) if level]

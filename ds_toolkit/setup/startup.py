@@ -36,7 +36,7 @@ from ds_toolkit.models.inspect.vision import tower_calls
 from ds_toolkit.models.load.build import build_meta_model, build_model, write_random_weights
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.ops.attention.ulysses import SequenceShard
-from ds_toolkit.ops.lookups import sum_table_gradients_in_fp32
+from ds_toolkit.ops.lookups import watch_lookups
 from ds_toolkit.parallel.dispatch import place
 from ds_toolkit.parallel.experts import autoep_config
 from ds_toolkit.parallel.stage import Stage
@@ -203,8 +203,8 @@ def build_trainer(
         turn_off_noise(model)
     if job.task.has_tokens:
         give_every_expert_a_gradient(model)
-    if strategy.uses_deepspeed and settings.precision != "fp32":
-        sum_table_gradients_in_fp32(model)
+    if job.task.has_tokens or (strategy.uses_deepspeed and settings.precision != "fp32"):
+        watch_lookups(model)
     rank_model = RankModel(job, network=model, module=model)
     runner_class: RunnerFactory = ZeroRunner if strategy.uses_deepspeed else TorchRunner
     if placement and strategy.is_in_process:

@@ -39,7 +39,7 @@ from ds_toolkit.train.step.progress import Progress
 from ds_toolkit.train.step.runner import StepRunner
 from ds_toolkit.train.step.source import seed_step
 from ds_toolkit.train.step.stopping import CollectiveCallback, ErrorsAsItems, HoldingHandler
-from ds_toolkit.utils.host_heap import release_free_memory
+from ds_toolkit.utils.host_heap import release_free_memory, tune_for_tensors
 from ds_toolkit.utils.out_of_memory import BatchSplitter
 
 
@@ -139,6 +139,8 @@ class StepTrainer(OpenTrainer):
             offload_checkpoints(self.network)
         if not self.reuses_engine:
             release_free_memory()
+        if job.world.device.type == "cpu":
+            tune_for_tensors()
         # ZeRO-3 gathers a small model once for all checks.
         with outside_training(self.rank_model.engine):
             if not self.reuses_engine:

@@ -3,6 +3,7 @@
 import os
 import platform
 import resource
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,7 @@ def has_fast_bf16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+@cache
 def cpu_has_bf16() -> bool:
     """Return whether the CPU has instructions for matrix products in bf16."""
     return bool({"avx512_bf16", "amx_bf16"} & set((_cpuinfo_field("flags") or "").split()))

@@ -65,6 +65,29 @@ def test_the_operator_equals_attention_written_out(rows, shape):
     assert_operator_is_exact(rows, shape, "cpu", torch.float32, 1e-5)
 
 
+@pytest.mark.parametrize("window", [0, 70])
+def test_matrix_products_in_bf16_keep_the_scores_precise(window, monkeypatch):
+    """As in real models, the keys have a large common part, so scores would lose much if they were rounded to bf16."""
+    rows, errors, calls = [(290, 0), (333, 150), (400, 200), (9, 0)], [], []
+    query, key, value, *where = operands(rows, 4, 2, 32)
+    states = [each.detach().bfloat16().requires_grad_() for each in (2 * query, key + 8 * key[:1], value)]
+    exact = [each.detach().float().requires_grad_() for each in states]
+    weights = torch.randn_like(states[0])
+
+    def with_gradients(output, inputs):
+        return [output.detach(), *torch.autograd.grad(output, inputs, weights.to(output.dtype))]
+
+    expected = with_gradients(written_out(*exact, rows, window, 0.2), exact)
+    for has_bf16 in (False, True):
+        monkeypatch.setattr(attention, "cpu_has_bf16", lambda has_bf16=has_bf16: has_bf16)
+        calls.append({type(call) for call in attention._calls(attention.Tree(*where, window, 0.2), states[1])})
+        found = with_gradients(packed_attention(*states, *where, window, 0.2)[0], states)
+        errors.append([reference.distance(own.float(), right) for own, right in zip(found, expected, strict=True)])
+    assert calls[1] - calls[0] == {attention.ProductCall}
+    # The fused kernel rounds each result once, and the products round it twice.
+    assert all(own < 2 * fused for fused, own in zip(*errors, strict=True)), errors
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("rows", [PACKED, TREE], ids=["packed", "tree"])

@@ -144,7 +144,7 @@ def test_a_table_whose_entries_are_read_thousands_of_times(kind, dtype):
         module, arguments = nn.Embedding(5, 32, padding_idx=0), (tokens,)
     # The experts' product takes no fp64.
     exact, module = copy.deepcopy(module), module.to(dtype)
-    lookups.sum_table_gradients_in_fp32(module)
+    lookups.watch_lookups(module)
     output = module(*(each.to(dtype) if getattr(each, "dtype", 0) == torch.float32 else each for each in arguments))
     incoming = (torch.randn(output.shape) + 1).to(dtype)
     (found,), (expected,) = gradients(output, module, incoming), gradients(exact(*arguments), exact, incoming.float())

@@ -51,6 +51,18 @@ def test_the_cheapest_level_of_checkpointing_that_fits_is_chosen(plan):
     assert speeds == sorted(speeds, reverse=True)
 
 
+def test_recomputing_is_chosen_where_it_saves_more_than_a_smaller_budget(plan):
+    """Each micro-batch under ZeRO-3 exchanges all gradients, so small micro-batches are slow."""
+    values = {"config_name": LLAMA, "use_cpu": True, "devices": 2, "bf16": True, "max_length": 512}
+    values |= {"global_batch_size": 16, "host_memory": "256GB", "strategy": "zero3"}
+    chosen = best(plan("--json", **values))
+    plain = best(plan("--json", selective_checkpointing=False, **values))
+    fastest = best(plan("--json", selective_checkpointing=False, micro_batch_tokens=8 * 512, **values))
+    assert level_of(chosen) == (True, 0) and chosen["needed_bytes"] < plain["needed_bytes"]
+    assert chosen["tokens_per_second"] >= (1 - SPEED_TIE) * fastest["tokens_per_second"]
+    assert level_of(best(plan("--json", **values | {"strategy": "ddp"}))) == (False, 0)
+
+
 def test_a_level_that_fits_only_small_micro_batches_loses_to_a_faster_one(plan):
     """With weights on NVMe, each micro-batch reads the whole model from the disk."""
     values = {"config_name": LLAMA, "gpus": "H100", "strategy": "zero3-nvme", "memory_limit": "4GB"}

@@ -60,6 +60,9 @@ gpu_flash_attention_backward = torch.ops.aten._flash_attention_backward
 cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 cpu_flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 unfused_attention = torch._scaled_dot_product_attention_math
+softmax_backward = torch.ops.aten._softmax_backward_data
+# Whether the backward pass that is running includes this autograd node.
+is_in_this_backward_pass = torch._C._will_engine_execute_node
 # The operators that a dispatch mode sees for `F.grouped_mm` and for `Tensor.item`.
 grouped_mm_operator = torch.ops.aten._grouped_mm
 item_operator = torch.ops.aten._local_scalar_dense

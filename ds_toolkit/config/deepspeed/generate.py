@@ -57,7 +57,7 @@ class Sizing:
             "stage3_max_live_parameters": live,
             "stage3_max_reuse_distance": live,
             # The optimizer steps through its shard in groups of this size, and needs buffers of the same size.
-            "sub_group_size": 8 * bucket,
+            "sub_group_size": 2 * bucket,
             # An NVMe buffer must hold the largest parameter's shard. The embedding gets room for added tokens.
             "buffer_size": max(block, (self.vocab_size + 1024) * self.hidden_size, self.expert_elements),
         }

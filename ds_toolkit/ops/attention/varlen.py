@@ -5,7 +5,8 @@ tokens after the prefix. A row's keys are all its tokens, including the prefix. 
 row's "path".
 
 `torch.compile` does not look inside the operator, so one compiled graph works for any arrangement of rows. On a GPU,
-the operator calls flash attention's variable-length kernel. On a CPU, it calls the fused attention kernel for each row.
+the operator calls flash attention's variable-length kernel. On a CPU, it calls the fused attention kernel for each row,
+or multiplies matrices itself where that is faster.
 """
 
 from bisect import bisect_right
@@ -23,6 +24,8 @@ from ds_toolkit.compat.torch.private import (
     gpu_flash_attention,
     gpu_flash_attention_backward,
 )
+from ds_toolkit.ops.attention.by_products import TILE, ProductCall
+from ds_toolkit.utils.hardware import cpu_has_bf16
 
 # A GPU's compute capability, or None for a CPU.
 Capability = tuple[int, int] | None
@@ -174,30 +177,40 @@ def _flash_calls(tree: Tree, key: Tensor) -> Iterator[_FlashCall]:
         first = last
 
 
-def _cpu_calls(tree: Tree, key: Tensor) -> Iterator[_CpuCall]:
-    options, window = {"dropout_p": 0.0, "scale": tree.scale}, tree.window or len(key)
+def _cpu_calls(tree: Tree, key: Tensor) -> Iterator[_CpuCall | ProductCall]:
+    scale, window = key.shape[-1] ** -0.5 if tree.scale is None else tree.scale, tree.window or len(key)
+    options, has_fast_products = {"dropout_p": 0.0, "scale": scale}, key.dtype == torch.bfloat16 and cpu_has_bf16()
     for (start, stop), (path, end) in zip(*map(pairwise, tree.bounds.tolist()), strict=True):
         shared = (end - path) - (stop - start)
-        if not shared and stop - start <= window:
+        by_products = has_fast_products and (stop - start) * min(end - path, window) > TILE**2
+        if not (by_products or shared) and stop - start <= window:
             yield _CpuCall(slice(start, stop), slice(start, stop), options | {"is_causal": True})
             continue
-        # This kernel aligns its causal mask with the first key, not the last, so pass an explicit mask.
-        for first_query in range(start, stop, _MASKED_QUERIES):
-            count, position = min(_MASKED_QUERIES, stop - first_query), shared + first_query - start
-            before = min(position, window - 1)
+        tile = TILE if by_products else _MASKED_QUERIES
+        for first_query in range(start, stop, tile):
+            count, position = min(tile, stop - first_query), shared + first_query - start
+            queries, before = slice(first_query, first_query + count), min(position, window - 1)
+            on_path = slice(path + position - before, path + position + count)
+            keys = tree.paths[on_path] if shared else slice(first_query - before, queries.stop)
+            # The fused kernel aligns its causal mask with the first key, not the last, so it needs this mask too.
             blocked = key.new_full((count, before + count), -torch.inf)
-            mask = blocked.triu(before + 1) + blocked.tril(before - window)
-            keys = tree.paths[path + position - before : path + position + count]
-            yield _CpuCall(
-                slice(first_query, first_query + count), keys, options | {"is_causal": False, "attn_mask": mask}
-            )
+            mask = blocked.triu(before + 1)
+            if before + count > window:
+                mask += blocked.tril(before - window)
+            if by_products:
+                yield ProductCall(queries, keys, mask, scale)
+            else:
+                yield _CpuCall(queries, keys, options | {"is_causal": False, "attn_mask": mask})
 
 
-def _calls(tree: Tree, key: Tensor) -> Iterator[_FlashCall | _CpuCall]:
+_Call = _FlashCall | _CpuCall | ProductCall
+
+
+def _calls(tree: Tree, key: Tensor) -> Iterator[_Call]:
     return _cpu_calls(tree, key) if key.is_cpu else _flash_calls(tree, key)
 
 
-def _is_whole(call: _FlashCall | _CpuCall) -> bool:
+def _is_whole(call: _Call) -> bool:
     """Whether `call` is a flash attention call that covers the whole packed sequence.
 
     That is the case when no rows share a prefix. The call's results can then be returned without a copy.

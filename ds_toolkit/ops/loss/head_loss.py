@@ -9,7 +9,6 @@ hooks to the output.
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -22,6 +21,7 @@ from ds_toolkit.ops import lookups
 from ds_toolkit.ops.loss import fused_loss
 from ds_toolkit.ops.loss.head_products import add_states_gradient, add_weight_gradient
 from ds_toolkit.ops.loss.logit_transform import LogitOperation, replay
+from ds_toolkit.ops.tied_embedding import HandOver, handing_over
 
 # The number of logits in a chunk. A GPU needs large products to stay busy. A CPU is faster with tensors that are small
 # enough for its allocator to reuse.
@@ -184,7 +184,7 @@ def summed_loss(
     """
     if logit_transform is None:
         return through_logits(engine, model, inputs, lambda logits: supervision.loss(supervision.pick(logits)))
-    return through_head(engine, model, inputs, partial(_apply, _HeadLoss, supervision, logit_transform))
+    return _with_head_as(_HeadLoss, engine, model, inputs, supervision, logit_transform)
 
 
 def log_probabilities(
@@ -204,21 +204,25 @@ def log_probabilities(
         return through_logits(
             engine, model, inputs, lambda logits: -supervision.losses(supervision.pick(logits), slice(None))
         )
-    return through_head(engine, model, inputs, partial(_apply, _LogProbabilities, supervision, logit_transform))
+    return _with_head_as(_LogProbabilities, engine, model, inputs, supervision, logit_transform)
 
 
-def _apply(
+def _with_head_as(
     function: Any,
+    engine: nn.Module,
+    model: Any,
+    inputs: dict[str, Any],
     supervision: Supervision,
     logit_transform: list[LogitOperation],
-    states: Tensor,
-    *parameters: Tensor | None,
-) -> Any:
-    """Call `function` with the hidden states at the supervised positions, and the output head's weight and bias.
+) -> Tensor:
+    """Run the model with `function`, which is `_HeadLoss` or `_LogProbabilities`, in place of its output head."""
 
-    `function` is `_HeadLoss` or `_LogProbabilities`.
-    """
-    return function.apply(supervision.pick(states), *parameters, supervision, logit_transform, torch.is_grad_enabled())
+    def compute(states: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        options = supervision, logit_transform, torch.is_grad_enabled(), hand_over
+        return function.apply(supervision.pick(states), weight, bias, *options)
+
+    with handing_over(active_layer(model.get_output_embeddings()).weight) as hand_over:
+        return through_head(engine, model, inputs, compute)
 
 
 def product_dtype(operand: Tensor) -> torch.dtype:
@@ -314,7 +318,9 @@ class _HeadLoss(torch.autograd.Function):
         supervision: Supervision,
         logit_transform: list[LogitOperation],
         needs_gradients: bool,
+        hand_over: HandOver,
     ) -> Tensor:
+        ctx.hand_over = hand_over
         operands, needed = (states, weight, bias), [needs_gradients and is_needed for is_needed in ctx.needs_input_grad]
         losses, ctx.gradients = by_chunks(operands, needed, supervision, logit_transform, product_dtype(weight))
         return losses.sum()
@@ -324,8 +330,8 @@ class _HeadLoss(torch.autograd.Function):
         # Dropping our references lets autograd take these tensors as the gradients without a copy.
         gradients, ctx.gradients = ctx.gradients, None
         # Autograd casts each gradient down only if its tensor's `grad_dtype` is narrower.
-        scaled = [None if gradient is None else gradient.mul_(scale) for gradient in gradients]
-        return (*scaled, None, None, None)
+        states_grad, weight_grad, bias_grad = (None if grad is None else grad.mul_(scale) for grad in gradients)
+        return states_grad, ctx.hand_over.pass_on(weight_grad), bias_grad, *[None] * 4
 
 
 class _LogProbabilities(torch.autograd.Function):
@@ -348,7 +354,9 @@ class _LogProbabilities(torch.autograd.Function):
         supervision: Supervision,
         logit_transform: list[LogitOperation],
         needs_gradients: bool,
+        hand_over: HandOver,
     ) -> Tensor:
+        ctx.hand_over = hand_over
         ctx.supervision, ctx.logit_transform, ctx.dtype = supervision, logit_transform, product_dtype(weight)
         is_frozen = not any(ctx.needs_input_grad[1:])
         needed = (needs_gradients and is_frozen and ctx.needs_input_grad[0], False, False)
@@ -363,7 +371,9 @@ class _LogProbabilities(torch.autograd.Function):
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.states_grad is not None:
             states_grad, ctx.states_grad = ctx.states_grad, None
-            return states_grad.mul_(-weights[:, None]), *[None] * 5
+            return states_grad.mul_(-weights[:, None]), *[None] * 6
         operands, weighted = ctx.saved_tensors, replace(ctx.supervision, counts=-weights)
-        _, gradients = by_chunks(operands, ctx.needs_input_grad, weighted, ctx.logit_transform, ctx.dtype)
-        return *gradients, *[None] * 3
+        _, (states_grad, weight_grad, bias_grad) = by_chunks(
+            operands, ctx.needs_input_grad, weighted, ctx.logit_transform, ctx.dtype
+        )
+        return states_grad, ctx.hand_over.pass_on(weight_grad), bias_grad, *[None] * 4

@@ -164,9 +164,8 @@ class Zero3(MemoryModel):
 
     def flush(self) -> None:
         is_interleaved = len(self.bucket) > 1 or self.filled % self.setup.replicas > 0
-        # Interleaving the gradients by rank makes a copy. gloo, unlike NCCL, makes another copy to reduce-scatter.
-        copies = (1 if is_interleaved else 0) + (0 if self.setup.on_gpus else 1)
-        self.tally.add_temporary("buffers", copies * self.filled * GRADIENT_WIDTH)
+        # Interleaving the gradients by rank makes a copy.
+        self.tally.add_temporary("buffers", self.filled * GRADIENT_WIDTH if is_interleaved else 0)
         if self.filled > self.capacity:
             self.tally.add("gradients", -self.filled * GRADIENT_WIDTH)
         self.bucket, self.filled = [], 0

@@ -35,7 +35,7 @@ from ds_toolkit.models.stored.files import read_model_json
 from ds_toolkit.ops.attention.packing import disable_packing, enable_packing, packing_failure_reason
 from ds_toolkit.ops.attention.ulysses import SequenceShard, splitting_error
 from ds_toolkit.ops.lean_lora import lean_layers, lean_lora
-from ds_toolkit.ops.lookups import sum_table_gradients_in_fp32
+from ds_toolkit.ops.lookups import watch_lookups
 from ds_toolkit.ops.loss import head_loss
 from ds_toolkit.ops.loss.logit_transform import record_logit_transform
 from ds_toolkit.ops.selective_checkpointing import checkpointing_selectively, selective_blocks
@@ -172,8 +172,8 @@ class Tracer:
         base = base_model(model)
         if self.job.task.is_deterministic:
             turn_off_noise(model)
-        if variant.is_cast:
-            sum_table_gradients_in_fp32(model)
+        if variant.is_cast or self.job.task.has_tokens:
+            watch_lookups(model)
         if variant.autocasts:
             autocast_grouped_products()
         task, shards = self.job.task, variant.sequence_shards

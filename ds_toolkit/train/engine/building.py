@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from ds_toolkit.checks.comparison import Comparison
 from ds_toolkit.compat.deepspeed.autotp import looking_inside_adapters
 from ds_toolkit.compat.deepspeed.block_gather import gathering_by_block
+from ds_toolkit.compat.deepspeed.gloo_reduction import reduce_scatter_in_place
 from ds_toolkit.compat.deepspeed.mixed_precision import sum_gradients_in_fp32
 from ds_toolkit.compat.deepspeed.zero3 import gathered
 from ds_toolkit.compat.deepspeed.zero3_startup import hooking_without_gather
@@ -33,6 +34,8 @@ def adapting_engine(model: RankModel) -> Iterator[None]:
     job, strategy = model.job, model.job.strategy
     model.expert_shards = ExpertShards(model.network) if strategy.shards_experts else None
     exact_values = _take_fp32_values(model)
+    if strategy.shards_parameters and job.world.device.type == "cpu":
+        reduce_scatter_in_place()
     with (
         gathering_by_block(blocks_of(model.network)) if strategy.shards_parameters else nullcontext(),
         hooking_without_gather() if strategy.shards_parameters else nullcontext(),

@@ -1,0 +1,24 @@
+"""Spare ZeRO-3 on CPU ranks two copies of every gradient.
+
+gloo has no reduce-scatter of its own. torch copies the input, all-reduces the copy, and copies this rank's part to the
+output. ZeRO-3's output is a view of its input, so an all-reduce in place gives the same result.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from ds_toolkit.compat.patching import patch_for_good
+
+
+def reduce_scatter_in_place() -> None:
+    from deepspeed import comm
+    from deepspeed.runtime.comm import coalesced_collectives
+
+    def reduce_scatter(whole: Tensor, own_part: Tensor, group: Any = None) -> None:
+        if whole.is_cpu and own_part.untyped_storage() is whole.untyped_storage():
+            comm.all_reduce(whole, group=group)
+        else:
+            comm.reduce_scatter_fn(own_part, whole, group=group)
+
+    patch_for_good(coalesced_collectives, "_torch_reduce_scatter_fn", reduce_scatter)
