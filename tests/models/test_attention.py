@@ -66,11 +66,12 @@ def test_the_operator_equals_attention_written_out(rows, shape):
 
 
 @pytest.mark.parametrize("window", [0, 70])
-def test_matrix_products_in_bf16_keep_the_scores_precise(window, monkeypatch):
+@pytest.mark.parametrize("common", [8, 2000])
+def test_matrix_products_in_bf16_keep_the_scores_precise(common, window, monkeypatch):
     """As in real models, the keys have a large common part, so scores would lose much if they were rounded to bf16."""
     rows, errors, calls = [(290, 0), (333, 150), (400, 200), (9, 0)], [], []
     query, key, value, *where = operands(rows, 4, 2, 32)
-    states = [each.detach().bfloat16().requires_grad_() for each in (2 * query, key + 8 * key[:1], value)]
+    states = [each.detach().bfloat16().requires_grad_() for each in (2 * query, key + common * key[:1], value)]
     exact = [each.detach().float().requires_grad_() for each in states]
     weights = torch.randn_like(states[0])
 

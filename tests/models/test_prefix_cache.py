@@ -45,7 +45,10 @@ def assert_exact(passes, model, rows, steps):
                 total += loss.item()
                 lengths.append(batch["inputs"]["input_ids"].numel())
             if "prefixes" in step:
+                stored = [each for layer in model.modules() for each in vars(layer).get("cached_prefix_states", ())]
                 swap_in_gradients(model)
+                # `loss` still refers to these tensors.
+                assert stored and not any(each.untyped_storage().nbytes() for each in stored)
                 run_prefixes(passes.model, model, step["prefixes"], "backpropagate").backward()
     expected = sum(reference.row_loss(model, row)[0] for row in rows)
     found = torch.cat([weight.grad.flatten() for weight in model.parameters()])

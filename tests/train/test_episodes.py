@@ -69,6 +69,16 @@ def test_episodes_in_an_environment_are_the_same_on_any_layout_and_after_a_kill(
     assert [set(model["scores"]) for model in models] == [{"reward", "rewards/total", "rewards/Counter"}] * 2
 
 
+def test_the_plan_covers_the_memory_of_a_run_with_tools(case):
+    """The plan assumes that every episode uses all its tokens, so it may be too high, but not too low."""
+    run = case("grpo", episodes.WITH_FUNCTIONS)
+    del run.values["per_device_train_batch_size"]
+    toolkit("train", plans=True, **run.values, strategy="single", micro_batch_tokens=256).succeeded()
+    plan = read_json(run.output / "run.json")["plan"]
+    assert any(len(line["sequences"]) > 1 for line in run.lines())
+    assert 0.95 < plan["predicted_peak_bytes"] / plan["measured_peak_bytes"] < 1.5
+
+
 class Broken(tools.Counter):
     def reset(self, Divisor, **_):  # noqa: N803 (a column keeps its case)
         assert Divisor != 3

@@ -20,6 +20,26 @@ from ds_toolkit.compat.torch.private import softmax_backward
 TILE = 128
 # Queries and keys are padded to multiples of these, because oneDNN compiles and keeps a kernel for every new shape.
 _QUERY_MULTIPLE, _KEY_MULTIPLE = 16, 32
+# A larger shift is itself rounded by more than 1, so it would not bring the scores near zero. Some models have such
+# scores in their first layer, and those are computed in fp32.
+_LARGEST_SHIFT = 256
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Return the attention output and the log-sum-exps, both in fp32. Each tensor is (head, token, width).
+
+    `mask` is added to the scores, which are (head, query, key). The log-sum-exps have the width 1.
+    """
+    largest = torch.baddbmm(mask, query, key.mT, alpha=scale).amax(dim=2, keepdim=True)
+    if _needs_fp32(largest):
+        return _attend(query.float(), key.float(), value.float(), mask.float(), scale)
+    weights = (mask - largest).baddbmm_(query, key.mT, alpha=scale).exp_()
+    sums = weights.sum(dim=2, keepdim=True, dtype=torch.float32)
+    return weights.bmm(value) / sums, sums.log() + largest
+
+
+def _needs_fp32(shift: Tensor) -> bool:
+    return shift.dtype != torch.float32 and bool(shift.abs().amax() > _LARGEST_SHIFT)
 
 
 class ProductCall(NamedTuple):
@@ -34,39 +54,34 @@ class ProductCall(NamedTuple):
     scale: float
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        count, heads, mask = len(query), key.shape[1], self._padded_mask()
+        count, heads = len(query), key.shape[1]
         query, key, value = _by_key_head(query, heads), _padded_keys(key), _padded_keys(value)
-        largest = self._scores(query, key, mask, query.new_zeros(*query.shape[:2], 1)).amax(dim=2, keepdim=True)
-        weights = self._scores(query, key, mask, largest).exp_()
-        sums = weights.sum(dim=2, keepdim=True, dtype=torch.float32)
-        output, log_sums = weights.bmm(value) / sums, sums.log() + largest
+        output, log_sums = _attend(query, key, value, self._mask_for(query), self.scale)
         return _by_token(output, count), _by_token(log_sums, count)[..., 0].T
 
     def backward(
         self, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_sums: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        count, (length, heads, _), mask = len(query), key.shape, self._padded_mask()
+        count, (length, heads, _) = len(query), key.shape
+        shift = _by_key_head(log_sums.T[..., None].to(query.dtype), heads)
+        if _needs_fp32(shift):
+            return self.backward(gradient.float(), query.float(), key.float(), value.float(), output.float(), log_sums)
         # The softmax's backward pass ignores a shift of its incoming gradient too. This is that gradient's mean.
         mean = _by_key_head((gradient * output).sum(dim=2, keepdim=True), heads)
         gradient, query = _by_key_head(gradient, heads), _by_key_head(query, heads)
         key, value = _padded_keys(key), _padded_keys(value)
-        shift = _by_key_head(log_sums.T[..., None].to(query.dtype), heads)
-        weights = self._scores(query, key, mask, shift).softmax(dim=2)
+        weights = (self._mask_for(query) - shift).baddbmm_(query, key.mT, alpha=self.scale).softmax(dim=2)
         scores_grad = softmax_backward(torch.baddbmm(-mean, gradient, value.mT), weights, 2, weights.dtype)
         query_grad = torch.baddbmm(query, scores_grad, key, beta=0, alpha=self.scale)
         key_grad = torch.baddbmm(key, scores_grad.mT, query, beta=0, alpha=self.scale)
         value_grad = weights.mT.bmm(gradient)
         return _by_token(query_grad, count), key_grad.transpose(0, 1)[:length], value_grad.transpose(0, 1)[:length]
 
-    def _padded_mask(self) -> Tensor:
-        """Hide the padding keys. A padding query sees every key, and has no gradient."""
+    def _mask_for(self, query: Tensor) -> Tensor:
+        """Return the mask for the result of `_by_key_head`. It hides padding keys, and a padding query sees all keys."""
         queries, keys = self.mask.shape
-        return pad(pad(self.mask, (0, -keys % _KEY_MULTIPLE), value=-torch.inf), (0, 0, 0, -queries % _QUERY_MULTIPLE))
-
-    def _scores(self, query: Tensor, key: Tensor, mask: Tensor, shift: Tensor) -> Tensor:
-        """Return the masked scores minus `shift`, as (key head, query, key), rounded only once."""
-        start = mask[:, None] - shift.unflatten(1, (len(mask), -1))
-        return start.flatten(1, 2).baddbmm_(query, key.mT, alpha=self.scale)
+        mask = pad(pad(self.mask, (0, -keys % _KEY_MULTIPLE), value=-torch.inf), (0, 0, 0, -queries % _QUERY_MULTIPLE))
+        return mask.repeat_interleave(query.shape[1] // len(mask), dim=0)
 
 
 def _by_key_head(states: Tensor, heads: int) -> Tensor:

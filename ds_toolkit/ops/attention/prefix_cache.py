@@ -65,9 +65,14 @@ def swap_in_gradients(model: nn.Module) -> None:
     """Replace the cached keys and values with their summed gradients. Call this before the step's third part."""
     for layer in model.modules():
         if stored := vars(layer).get(_STATES):
-            vars(layer)[_STATES] = tuple(
-                torch.zeros_like(states) if states.grad is None else states.grad.to(states.dtype) for states in stored
-            )
+            vars(layer)[_STATES] = tuple(map(_take_gradient, stored))
+
+
+def _take_gradient(states: Tensor) -> Tensor:
+    gradient = torch.zeros_like(states) if states.grad is None else states.grad.to(states.dtype)
+    # Free the memory now, because the graph behind the previous micro-batch's loss still refers to `states`.
+    states.grad, states.data = None, states.new_empty(0)
+    return gradient
 
 
 @contextmanager

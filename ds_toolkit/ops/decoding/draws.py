@@ -69,19 +69,15 @@ def choose(
     """
     # A GPU is still running the forward pass while the host computes these.
     times = None if rules.is_greedy else race_times(seeds, drawn, logits.shape[1])
-    scores = logits.to(torch.float32, copy=True)
-    if rules.temperature != 1:
-        scores /= rules.temperature
+    scores = logits.float() if rules.temperature == 1 else logits.float() / rules.temperature
     processed = transformers.LogitsProcessorList(rules.processors)(texts, scores.clone()) if rules.processors else None
-    logs = scores.sub_(scores.amax(dim=1, keepdim=True)).clamp_(min=_LOWEST_LOG)
-    weights = logs.exp()
+    # On a CPU, a second softmax is faster than `logs.exp()`.
+    logs, weights = scores.log_softmax(dim=1).clamp_(min=_LOWEST_LOG), scores.softmax(dim=1)
     if times is None:
-        tokens = (logs if processed is None else processed).max(dim=1).indices
+        tokens = (scores if processed is None else processed).max(dim=1).indices
     else:
         tokens = _winners(weights if processed is None else processed.softmax(dim=1), times)
-    total = weights.sum(dim=1)
-    log_probabilities = logs.gather(1, tokens[:, None])[:, 0] - total.log()
-    entropies = total.log() - weights.mul_(logs).sum(dim=1) / total
+    log_probabilities, entropies = logs.gather(1, tokens[:, None])[:, 0], -weights.mul_(logs).sum(dim=1)
     return tokens, torch.stack([log_probabilities, entropies], dim=1)
 
 
