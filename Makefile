@@ -16,7 +16,7 @@ OWN_PATH := $(PATH)
 MACHINE_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo picture test test-all test-versions test-fast fuzz lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak newcomer benchmark-scale benchmark-checkpoints architectures planner-accuracy benchmark-long-rows benchmark-images benchmark-peers
+.PHONY: install seaweedfs demo picture test test-all test-versions test-fast fuzz lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak newcomer benchmark-scale benchmark-checkpoints architectures planner-accuracy benchmark-long-rows benchmark-images benchmark-peers
 
 install: $(INSTALLED)
 
@@ -25,10 +25,15 @@ install: $(INSTALLED)
 $(INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	PYTHONPATH=. $(BIN)/python scripts/install_torch.py $(MACHINE_PYTHON)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bitsandbytes,classification,embedding,metrics,peers,sweep,tensorboard]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bitsandbytes,classification,embedding,metrics,peers,s3,sweep,tensorboard]'
 	$(BIN)/python -c 'import triton' 2>/dev/null || \
 		$(BIN)/pip install --quiet --no-deps --upgrade --target $(TRITON_FOLDER) $(TRITON)
 	touch $@
+
+# The S3-compatible server for the tests of object storage, which skip without it.
+seaweedfs: $(VENV)/seaweedfs/bin/weed
+$(VENV)/seaweedfs/bin/weed: | $(INSTALLED)
+	micromamba create --quiet --yes --prefix $(abspath $(VENV))/seaweedfs --channel conda-forge seaweedfs
 
 # Two ranks: on two GPUs, on the one GPU where there is only one, or on the CPU.
 demo: install

@@ -49,6 +49,7 @@ def on_each_rank(config: str, scratch: str) -> dict[str, Any]:
     from ds_toolkit.bench.rows import write_rows
     from ds_toolkit.bench.trial import trainer_for
     from ds_toolkit.checkpoints import folders
+    from ds_toolkit.checkpoints.storage import Disk
     from ds_toolkit.models.census import census
 
     rows = write_rows(Path(tempfile.mkdtemp()) / "rows.jsonl", [(4, 4)] * 2, 512, False)
@@ -56,13 +57,23 @@ def on_each_rank(config: str, scratch: str) -> dict[str, Any]:
     with trainer_for(flags | {"save_strategy": "no"}) as trainer:
         trainer.train()
         world, saver = trainer.job.world, trainer.checkpointer
-        saver.folder = Path(scratch)
-        path = folders.path_of(saver.folder, 1)
+        saver.storage, path = Disk(Path(scratch)), folders.path_of(Path(scratch), 1)
+
+        def pause_for_save() -> dict[str, float]:
+            saver.current = None
+            world.barrier()
+            paused = cost(lambda: saver.save(with_optimizer=True, in_background=True))
+            saver.wait()
+            world.on_main(lambda: saver.storage.delete(path))
+            saver.current = None
+            return paused
+
         tasks: dict[str, Callable[[], object]] = {
             "save": lambda: saver.save(with_optimizer=True),
             "verify and load": lambda: saver.restore(folders.open_verified(path, world)),
         }
-        by_rank = {name: world.gather(cost(work)) for name, work in tasks.items()}
+        by_rank = {name: world.gather(pause_for_save()) for name in ("first pause", "later pause")}
+        by_rank |= {name: world.gather(cost(work)) for name, work in tasks.items()}
         return {
             "parameters": census(trainer.network).total,
             "checkpoint_bytes": sum(each.stat().st_size for each in path.iterdir()),

@@ -8,6 +8,7 @@ from difflib import SequenceMatcher, get_close_matches
 from importlib.util import find_spec
 
 LONGEST_MESSAGE = 4000
+_NETWORK_LIBRARIES = ("botocore", "aiobotocore", "aiohttp", "fsspec")
 
 
 class ToolkitError(Exception):
@@ -68,14 +69,16 @@ def is_shared(error: BaseException) -> bool:
 
 
 @contextmanager
-def converting_rust_errors() -> Iterator[None]:
-    """Raise an `OSError` when safetensors or tokenizers fails to write a file, as on a full disk.
+def converting_io_errors() -> Iterator[None]:
+    """Raise an `OSError` when a library reports a failed read or write with an error of another class.
 
-    These libraries are written in Rust. They raise errors of other classes, with "(os error 28)" in the message.
+    safetensors and tokenizers are written in Rust, and have "(os error 28)" in the message when the disk is full.
     """
     try:
         yield
     except Exception as error:
+        if type(error).__module__.partition(".")[0] in _NETWORK_LIBRARIES:
+            raise OSError(first_line(error)) from error
         if isinstance(error, ToolkitError) or not (found := re.search(r"\(os error (\d+)\)", str(error))):
             raise
         raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
@@ -85,7 +88,7 @@ def converting_rust_errors() -> Iterator[None]:
 def explaining_os_errors(failure: str, remedy: str) -> Iterator[None]:
     """Turn an `OSError` into a `UserError` that gives what failed, the system's reason, and the remedy."""
     try:
-        with converting_rust_errors():
+        with converting_io_errors():
             yield
     except OSError as error:
         raise UserError(f"{failure}: {error.strerror or error}. {remedy}") from None

@@ -166,6 +166,7 @@ def _record(candidate: Candidate, planner: Planner, template: Config | None) -> 
         "capacity_bytes": candidate.capacity_bytes,
         "host_bytes": candidate.host_bytes,
         "nvme_bytes": candidate.nvme_bytes,
+        "save_copy_bytes": candidate.save_copy_bytes,
         "sent_bytes_per_step": candidate.sent_bytes_per_step,
         "tokens_per_second": candidate.tokens_per_second,
         "devices": candidate.devices,

@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ds_toolkit.checkpoints import folders, output_folder, resume
+from ds_toolkit.checkpoints import folders, launches, output_folder, resume
 from ds_toolkit.checkpoints.finished import FinishedRun, finished_run
 from ds_toolkit.checkpoints.hub import Repository
+from ds_toolkit.checkpoints.store import writing
 from ds_toolkit.distributed import signals
 from ds_toolkit.planner.forecast import Forecast
 from ds_toolkit.report import overview, records
@@ -37,32 +38,37 @@ def run(context: RunContext) -> dict[str, Any]:
     if settings.dry_run:
         return dry_run(build_job(settings, context.strategy, world), screen)
     with ExitStack() as cleanup:
-        folder, checkpoint = resume.prepare_output_dir(settings, world, cleanup)
+        storage, checkpoint = resume.prepare_output_dir(settings, world, cleanup, takes_url=True)
+        folder, root = storage.local, storage.root
         settings = replace(settings, output_dir=str(folder))
+        if settings.do_train and not checkpoint:
+            settings = resume.with_first_global_batch(settings, storage, world)
         screen.phase("reading the data")
         job = build_job(settings, context.strategy, world, checkpoint=checkpoint)
-        recovery = Recovery(settings, folder)
+        recovery = Recovery(settings, storage)
         if job.train is not None:
             job = recovery.recall(resumed_job(job, checkpoint, context.ds_template))
             cleanup.enter_context(recovery.watching())
         repository = world.on_main(lambda: Repository.create(settings, folder)) if settings.push_to_hub else None
-        if checkpoint and (done := world.on_main(lambda: finished_run(folder, job.settings, job.identity, checkpoint))):
-            screen.facts({"finished": f"The run in {folder} is complete, and its files stay as they are."})
-            world.on_main(lambda: _delete_restart_logs(folder))
+        if checkpoint and (done := world.on_main(lambda: finished_run(root, job.settings, job.identity, checkpoint))):
+            screen.facts({"finished": f"The run in {root} is complete, and its files stay as they are."})
+            world.on_main(lambda: resume.delete_restart_logs(storage))
+            if repository:
+                world.on_main(lambda: storage.pull((*map(str, done.model_files), output_folder.LOSS_CURVE)))
             _push(context, repository, folder, done)
             return done.scores
         trainer, forecast = open_trainer(context, job, cleanup, predicts=True, on_resolved=recovery.follow)
         recovery.attach(trainer, forecast.longest_row if forecast else None)
-        trainer.recoveries = recovery.entries
+        trainer.recoveries, trainer.checkpointer.storage = recovery.entries, storage
         header = overview.header(trainer) | (forecast.facts() if forecast else {})
         if job.train is not None:
             header["disk"] = require_disk_space(trainer.checkpointer, trainer.args)
-        screen.facts(header | ({"output": str(folder)} if context.settings.writes_files else {}))
+        screen.facts(header | ({"output": str(root)} if context.settings.writes_files else {}))
 
         with screen.showing_bars(), _saving_before_failure(trainer.checkpointer):
             samples, files, ranks = dict[str, str](), list[Path](), []
             if job.train is not None:
-                samples = _train(trainer, forecast, folder, screen, cleanup)
+                samples = _train(trainer, forecast, screen, cleanup)
                 screen.phase("saving the model")
                 files, ranks = trainer.checkpointer.save_model(), world.gather(trainer.meter.memory())
             scores = _evaluate_and_predict(trainer, folder)
@@ -95,32 +101,37 @@ def _saving_before_failure(checkpointer: Checkpointer) -> Iterator[None]:
         if checkpointer.has_work_to_save(error) and (saved := checkpointer.save_after(error)):
             error.add_note(f"Saved {saved.path}.")
             is_given = "output_dir" in checkpointer.model.job.settings.given
-            place = "" if is_given else f" --output_dir {shlex.quote(str(checkpointer.folder))}"
+            place = "" if is_given else f" --output_dir {shlex.quote(str(checkpointer.storage.root))}"
             if saved.state["resumable"]:
                 error.add_note(f"Go on with the same command and --resume_from_checkpoint latest{place}.")
         raise
 
 
-def _train(
-    trainer: StepTrainer, forecast: Forecast | None, folder: Path, screen: Screen, cleanup: ExitStack
-) -> dict[str, str]:
+def _train(trainer: StepTrainer, forecast: Forecast | None, screen: Screen, cleanup: ExitStack) -> dict[str, str]:
     """Train the model. If a flag such as --sample_prompt asks for it, return the model's answer before training."""
-    job = trainer.job
+    job, storage = trainer.job, trainer.checkpointer.storage
     samples: dict[str, str] = {}
+    agents, explained = launches.torchrun_agents(job.world), writing("the run's files", storage.root)
+
+    def begin_launch() -> None:
+        folders.set_aside_later_checkpoints(storage, job.steps_done)
+        trainer.goodput.begin(
+            launches.add_launch(storage.local, agents, job.step_order().global_batch_size), job.resumed
+        )
+        storage.push()
 
     def before_first_step() -> None:
         try_worst_case(trainer, forecast.candidate.fill if forecast else None)
         samples.update(sample(trainer, "before"))
         if job.resumed:
-            job.world.on_main(lambda: resume.set_results_aside(folder, job.settings))
+            job.world.on_main(explained(lambda: resume.set_results_aside(storage, job.settings)))
         # From here on, a stop signal is deferred until a checkpoint can be saved. Before this point a signal ended the
         # run at once, because there was nothing to save.
         cleanup.enter_context(signals.deferring_signals())
 
     with trainer.at_train_begin(before_first_step):
-        add_reports(trainer, screen, folder)
-        job.world.on_main(lambda: folders.set_aside_later_checkpoints(folder, job.steps_done))
-        resume.record_launch(folder, job.world)
+        add_reports(trainer, screen, storage.local)
+        job.world.on_main(explained(begin_launch))
         trainer.train()
     return samples
 
@@ -150,8 +161,8 @@ def _report(
     files: list[Path],
 ) -> dict[str, str]:
     """Write the run's result files, such as run.json and the model card, and return the summary to print."""
-    job = trainer.job
-    folder = Path(str(job.settings.output_dir))
+    job, storage = trainer.job, trainer.checkpointer.storage
+    folder = storage.local
     if scores:
         write_json(folder / output_folder.EVALUATION, scores)
     facts = {}
@@ -165,15 +176,13 @@ def _report(
         plan = forecast and forecast.beside(max(rank["peak_bytes"] for rank in ranks))
         record = records.run_record(trainer, ranks) | {"plan": plan, "model_files": [*map(str, files)]}
         write_json(folder / output_folder.RUN, record)
-        _delete_restart_logs(folder)
+        # This also uploads the results, if the folder is in an object store.
+        with writing("the results", storage.root):
+            resume.delete_restart_logs(storage)
         summary = overview.summary(trainer, ranks)
-        facts = summary | {key: text for key, text in facts.items() if key not in summary} | {"saved": str(folder)}
+        facts = (
+            summary | {key: text for key, text in facts.items() if key not in summary} | {"saved": str(storage.root)}
+        )
     if job.test is not None:
-        facts["predictions"] = str(folder / output_folder.PREDICTIONS)
+        facts["predictions"] = str(storage.root / output_folder.PREDICTIONS)
     return facts
-
-
-def _delete_restart_logs(folder: Path) -> None:
-    """Delete the files that log a run's launches and out-of-memory recoveries, since the run is now complete."""
-    for name in (resume.LAUNCHES, output_folder.RECOVERIES):
-        (folder / name).unlink(missing_ok=True)

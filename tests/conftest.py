@@ -146,3 +146,25 @@ def job(model_folder, tmp_path):
         return values, rows
 
     return make
+
+
+@pytest.fixture(scope="session")
+def store_port(tmp_path_factory):
+    from tests.support import object_store
+
+    if not object_store.WEED.exists():
+        pytest.skip("needs SeaweedFS: run `make seaweedfs`")
+    with object_store.serving(tmp_path_factory.mktemp("store")) as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(store_port, monkeypatch):
+    """The URL of an empty folder in a real object store. This process's environment points at that store."""
+    import uuid
+
+    from tests.support import object_store
+
+    for name, value in object_store.environment(store_port).items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{object_store.BUCKET}/{uuid.uuid4().hex[:8]}"

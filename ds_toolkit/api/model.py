@@ -27,7 +27,7 @@ from ds_toolkit.config.settings import ALL_FLAGS, Settings
 from ds_toolkit.data.fields import plain_name
 from ds_toolkit.data.records import Reading, Source
 from ds_toolkit.distributed import launch
-from ds_toolkit.errors import UserError
+from ds_toolkit.errors import UserError, explaining_os_errors
 from ds_toolkit.models.heads import Head, head_of
 from ds_toolkit.models.load.build import base_model, is_adapter
 from ds_toolkit.models.load.lora import add_lora, note_coverage
@@ -269,7 +269,7 @@ class Model:
             return
         output_folder.refuse_overwrite(path, output_folder.MODEL_FILES, "Choose another folder.")
         model: Any = self.model
-        with staging(path / ".model.partial") as staged:
+        with explaining_os_errors(f"Cannot write {path}", "Make room."), staging(path / ".model.partial") as staged:
             save_weights(model, bundle, staged, self._saved_dtype, self._masters)
             if bundle.tokenizer is not None:
                 save_as_served(bundle.tokenizer, staged)

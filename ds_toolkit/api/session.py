@@ -69,7 +69,8 @@ class Session:
             if not self.writes_files:
                 scratch = self.world.on_main(lambda: cleanup.enter_context(tempfile.TemporaryDirectory()))
                 settings = replace(settings, output_dir=scratch)
-            folder, self.checkpoint = resume.prepare_output_dir(settings, self.world, cleanup)
+            storage, self.checkpoint = resume.prepare_output_dir(settings, self.world, cleanup)
+            folder = storage.local
             build = self._module_job if bundle.loss else self._text_job
             job = build(replace(settings, output_dir=str(folder)), context.strategy, bundle, data)
             job = replace(job, is_model_given=True)
@@ -187,7 +188,7 @@ class Session:
         trainer.rank_model.job = job
         for name in settings.forwarded.keys() & values.keys():
             setattr(trainer.args, name, values[name])
-        self.world.on_main(lambda: folders.set_aside_later_checkpoints(trainer.checkpointer.folder, job.steps_done))
+        self.world.on_main(lambda: folders.set_aside_later_checkpoints(trainer.checkpointer.storage, job.steps_done))
         if self.writes_files:
             require_disk_space(trainer.checkpointer, trainer.args, saves_model=False)
         self._failure, is_main_thread = None, threading.current_thread() is threading.main_thread()

@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 from ds_toolkit.checkpoints.output_folder import ADAPTER_CONFIG, CONFIG, EVALUATION, RUN
 from ds_toolkit.checkpoints.store import Checkpoint
 from ds_toolkit.config.settings import Settings
+from ds_toolkit.utils.urls import Location
 
 _LENGTH_FLAGS = ("max_steps", "num_train_epochs")
 # Besides the run's length, the flags that a resumed run may change and that affect the run's results.
@@ -31,7 +32,7 @@ class FinishedRun(NamedTuple):
 
 
 def finished_run(
-    folder: Path, settings: Settings, identity: dict[str, Any], checkpoint: Checkpoint
+    folder: Location, settings: Settings, identity: dict[str, Any], checkpoint: Checkpoint
 ) -> FinishedRun | None:
     """Return the results of the run that has finished in `folder`, if this command would only repeat that run.
 
@@ -55,13 +56,13 @@ def finished_run(
     return FinishedRun(_read_json_object(folder / EVALUATION), record.get("saved_step", checkpoint.step), files)
 
 
-def stored_record(folder: Path) -> dict[str, Any]:
+def stored_record(folder: Location) -> dict[str, Any]:
     """Return the content of a folder's run.json, or {} if the file is missing or another program wrote it."""
     record = _read_json_object(folder / RUN)
     return record if {"format_version", "settings", "data"} <= record.keys() else {}
 
 
-def _read_json_object(path: Path) -> dict[str, Any]:
+def _read_json_object(path: Location) -> dict[str, Any]:
     """Return the object in a JSON file, or {} if the file is missing or damaged."""
     try:
         return dict(json.loads(path.read_bytes()))

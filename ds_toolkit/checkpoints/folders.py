@@ -1,28 +1,35 @@
 """Manage a run's `checkpoint-N` folders: find the latest, rename damaged checkpoints, and delete old checkpoints."""
 
-import shutil
-from pathlib import Path
+import re
 
-from ds_toolkit.checkpoints.store import Checkpoint, partial_path, set_aside
+from ds_toolkit.checkpoints.storage import Storage, set_aside
+from ds_toolkit.checkpoints.store import Checkpoint, is_unfinished
 from ds_toolkit.distributed.world import World
-from ds_toolkit.errors import UserError
+from ds_toolkit.errors import UserError, explaining_os_errors
 from ds_toolkit.utils.notices import notify
+from ds_toolkit.utils.urls import Location, matching
 
-# Temporary folders that a killed run may have been writing or deleting.
-_LEFTOVERS = (".checkpoint-*.partial", ".weights", ".weights.partial", ".model.partial")
+# A checkpoint without optimizer state, from which the final model is made if the last step has no checkpoint.
+TEMPORARY_WEIGHTS = ".weights"
 
 
-def path_of(folder: Path, step: int) -> Path:
+def path_of(folder: Location, step: int) -> Location:
     return folder / f"checkpoint-{step}"
 
 
-def steps_in(folder: Path) -> list[int]:
+def step_of(path: Location) -> int:
+    """Return the N of a folder called checkpoint-N, or -1 for any other name."""
+    found = re.fullmatch(r"checkpoint-(0|[1-9][0-9]*)", path.name)
+    return int(found[1]) if found else -1
+
+
+def steps_in(folder: Location) -> list[int]:
     """Return the step numbers of the folder's checkpoints, oldest first."""
-    numbers = (path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*"))
-    return sorted(int(number) for number in numbers if number.isdecimal() and number == str(int(number)))
+    with explaining_os_errors(f"Cannot list {folder}", "Check its disk or its store, and your permissions."):
+        return sorted({step_of(path) for path in matching(folder, "checkpoint-*") if not is_unfinished(path)} - {-1})
 
 
-def complete_steps_in(folder: Path) -> list[int]:
+def complete_steps_in(folder: Location) -> list[int]:
     """Return the step numbers of the folder's checkpoints that have all their files, oldest first.
 
     Only the files' sizes are checked, not their checksums.
@@ -30,7 +37,7 @@ def complete_steps_in(folder: Path) -> list[int]:
     return [step for step in steps_in(folder) if not Checkpoint(path_of(folder, step)).damage()]
 
 
-def open_verified(path: Path, world: World) -> Checkpoint:
+def open_verified(path: Location, world: World) -> Checkpoint:
     """Open a checkpoint, and refuse it if a file is missing or fails its checksum. All ranks call this."""
     checkpoint = Checkpoint(path)
     if damage := checkpoint.find_damage(world):
@@ -38,7 +45,7 @@ def open_verified(path: Path, world: World) -> Checkpoint:
     return checkpoint
 
 
-def find_latest(folder: Path, world: World) -> Checkpoint | None:
+def find_latest(folder: Location, world: World) -> Checkpoint | None:
     """Return the newest undamaged checkpoint in the folder, or None. All ranks call this."""
     for step in reversed(world.on_main(lambda: steps_in(folder))):
         checkpoint = Checkpoint(path_of(folder, step))
@@ -49,26 +56,26 @@ def find_latest(folder: Path, world: World) -> Checkpoint | None:
     return None
 
 
-def set_aside_later_checkpoints(folder: Path, resumed_step: int) -> None:
+def set_aside_later_checkpoints(storage: Storage, resumed_step: int) -> None:
     """Clean up the output folder before training continues from `resumed_step`.
 
     Temporary folders that a killed run left behind are deleted. Checkpoints of later steps, which were found damaged,
     are renamed, because the resumed run will write new checkpoints under their names.
     """
-    for pattern in _LEFTOVERS:
-        for path in folder.glob(pattern):
-            shutil.rmtree(path, ignore_errors=True)
-    for path in (path_of(folder, step) for step in steps_in(folder) if step > resumed_step):
-        notify(f"Moved {path} to {set_aside(path)}.")
+    storage.delete_leftovers()
+    for path in (path_of(storage.root, step) for step in steps_in(storage.root) if step > resumed_step):
+        notify(f"Moved {path} to {set_aside(storage, path)}.")
 
 
-def prune(folder: Path, limit: int | None, best_step: int | None) -> None:
-    """Delete all but the newest `limit` complete checkpoints. The checkpoint of `best_step` is always kept."""
-    if limit is None or limit <= 0:
-        return
-    for step in complete_steps_in(folder)[:-limit]:
-        if step != best_step:
-            # Rename before deleting, so that no half-deleted checkpoint is ever visible. Errors are ignored, because
-            # NFS cannot delete a file that is open elsewhere.
-            path = path_of(folder, step)
-            shutil.rmtree(path.rename(partial_path(path)), ignore_errors=True)
+def prune(storage: Storage, limit: int | None, best_step: int | None, superseded: int | None) -> None:
+    """Delete all but the newest `limit` complete checkpoints. The checkpoint of `best_step` is always kept.
+
+    `superseded` is the step of a checkpoint that was saved only by the clock, and is deleted whatever the limit.
+    """
+    has_limit = limit is not None and limit > 0
+    steps = complete_steps_in(storage.root) if has_limit or superseded else []
+    others = [step for step in steps if step != superseded]
+    kept = {best_step, *(others[-limit:] if limit and has_limit else others)}
+    for step in steps:
+        if step not in kept:
+            storage.delete(path_of(storage.root, step))

@@ -11,6 +11,7 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from ds_toolkit.errors import UserError, explaining_os_errors
+from ds_toolkit.utils.urls import Location, matching
 
 RUNS = Path("runs")
 CHOOSE_ANOTHER = "Choose another --output_dir."
@@ -91,13 +92,15 @@ def new_folder(label: str) -> Path:
     return folder
 
 
-def refuse_overwrite(folder: Path, patterns: tuple[str, ...], remedy: str) -> None:
+def refuse_overwrite(folder: Location, patterns: tuple[str, ...], remedy: str) -> None:
     """Refuse an output folder that is not writable, or that has a file matching one of the globs in `patterns`.
 
     The folder need not exist, and this function does not create it.
     """
-    if found := [path.name for pattern in patterns for path in sorted(folder.glob(pattern))]:
+    if found := [path.name for pattern in patterns for path in matching(folder, pattern)]:
         raise UserError(f"{folder} already holds a run or a model ({found[0]}), which stays untouched. {remedy}")
+    if not isinstance(folder, Path):
+        return
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     with explaining_os_errors(f"Cannot write to {folder}", CHOOSE_ANOTHER):
         tempfile.TemporaryFile(dir=existing).close()

@@ -10,14 +10,17 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
+import numpy as np
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
-from ds_toolkit.checkpoints.tensor_files import write_tensor_dict
-from ds_toolkit.errors import ToolkitError
+from ds_toolkit.checkpoints.tensor_files import FileData, dict_as_safetensors, read_header
+from ds_toolkit.errors import ToolkitError, explaining_os_errors
+from ds_toolkit.utils.urls import Location, read_range
+
+# The most bytes that are read at once, unless one row of a matrix has more.
+_READ_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -83,16 +86,30 @@ class Window:
             flat, start = flat[rows * width :], start + rows * width
 
 
-def write_pieces(path: Path, pieces: list[Piece]) -> dict[str, int | str]:
-    return write_tensor_dict(path, {f"{piece.key}@{piece.row},{piece.column}": piece.matrix for piece in pieces})
+def shard_file(pieces: list[Piece]) -> FileData:
+    return dict_as_safetensors({f"{piece.key}@{piece.row},{piece.column}": piece.matrix for piece in pieces})
 
 
 @dataclass(frozen=True)
 class _StoredPiece:
-    path: Path
-    name: str
+    """Where a piece lies in its tensor, and in a shard file. `offset` is the position of its first byte."""
+
+    path: Location
+    offset: int
+    dtype: torch.dtype
     rows: range
     columns: range
+
+    def read(self, rows: range) -> Iterator[tuple[range, Tensor]]:
+        """Yield these rows a few at a time, with all the piece's columns."""
+        row_bytes = len(self.columns) * self.dtype.itemsize
+        count = max(1, _READ_BYTES // row_bytes)
+        for part in (rows[first : first + count] for first in range(0, len(rows), count)):
+            start = self.offset + (part.start - self.rows.start) * row_bytes
+            with explaining_os_errors(f"Cannot read {self.path}", "Check its disk or its store."):
+                content = read_range(self.path, start, start + len(part) * row_bytes)
+            values = torch.from_numpy(np.frombuffer(content, np.uint8).copy())
+            yield part, values.view(self.dtype).view(len(part), len(self.columns))
 
 
 class PieceReader:
@@ -101,22 +118,22 @@ class PieceReader:
     Any requested rectangle is assembled from the stored parts that overlap it.
     """
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    def __init__(self, paths: Iterable[Location]) -> None:
         self._stored: dict[str, list[_StoredPiece]] = defaultdict(list)
         for path in paths:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    key, _, corner = name.rpartition("@")
-                    (row, column), (rows, width) = map(int, corner.split(",")), file.get_slice(name).get_shape()
-                    self._stored[key].append(
-                        _StoredPiece(path, name, range(row, row + rows), range(column, column + width))
-                    )
+            with explaining_os_errors(f"Cannot read {path}", "Check its disk or its store."):
+                header = read_header(path)
+            for name, (((height, width), dtype), offset) in header.items():
+                key, _, corner = name.rpartition("@")
+                row, column = map(int, corner.split(","))
+                rows, columns = range(row, row + height), range(column, column + width)
+                self._stored[key].append(_StoredPiece(path, offset, dtype, rows, columns))
 
     def fill(self, piece: Piece) -> None:
         """Read one rectangular part of a tensor from the checkpoint into `piece.matrix`.
 
         The checkpoint may have divided the tensor differently, so every stored part that overlaps `piece` supplies some
-        elements. Only the overlaps are read from disk.
+        elements. Only the overlapping rows are read.
         """
         height, width = piece.matrix.shape
         filled = 0
@@ -124,13 +141,9 @@ class PieceReader:
             rows = range(max(piece.row, stored.rows.start), min(piece.row + height, stored.rows.stop))
             columns = range(max(piece.column, stored.columns.start), min(piece.column + width, stored.columns.stop))
             if rows and columns:
-                # Reopen the file each time: pages read from a memory-mapped file count as the process's memory until it
-                # is closed.
-                with safe_open(stored.path, "pt") as file:
-                    source = file.get_slice(stored.name)[
-                        _relative_slice(rows, stored.rows.start), _relative_slice(columns, stored.columns.start)
-                    ]
-                piece.matrix[_relative_slice(rows, piece.row), _relative_slice(columns, piece.column)].copy_(source)
+                for part, values in stored.read(rows):
+                    target = piece.matrix[_relative_slice(part, piece.row), _relative_slice(columns, piece.column)]
+                    target.copy_(values[:, _relative_slice(columns, stored.columns.start)])
                 filled += len(rows) * len(columns)
         if filled != height * width:
             raise ToolkitError(f"The checkpoint does not hold each element of {piece.key} once. Use an earlier one.")

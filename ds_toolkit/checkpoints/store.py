@@ -1,11 +1,11 @@
-"""Read, verify and write one checkpoint folder. docs/checkpoints.md describes the format."""
+"""Read and verify one checkpoint folder. docs/checkpoints.md describes the format."""
 
 import json
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,39 +13,45 @@ import torch
 from torch import Tensor
 
 from ds_toolkit.checkpoints.pieces import PieceReader, Window
-from ds_toolkit.checkpoints.tensor_files import TensorSpec, fingerprint, sync
+from ds_toolkit.checkpoints.tensor_files import Fingerprint, TensorSpec, fingerprint
 from ds_toolkit.distributed.world import World
-from ds_toolkit.errors import ToolkitError, UserError, converting_rust_errors, explaining_os_errors, first_line
+from ds_toolkit.errors import ToolkitError, UserError, converting_io_errors, explaining_os_errors, first_line
+from ds_toolkit.utils.urls import CHECK_ACCESS, Location, copy_file
 
 FORMAT_VERSION = 1
 MANIFEST, STATE = "checkpoint.json", "state.json"
 # Each stored tensor has a kind: "weight" for the model's tensors, or an optimizer state's name, such as "exp_avg".
 WEIGHT = "weight"
-Files = dict[str, dict[str, int | str]]
+Files = dict[str, Fingerprint]
+# In an object store, a JSON object with only this key stands in place of the manifest until a checkpoint is complete.
+UNFINISHED = "unfinished"
 
 
 def is_checkpoint(name: str | Path) -> bool:
     return (Path(name) / MANIFEST).exists()
 
 
-def shard_name(rank: int, number: int) -> str:
-    return f"shard-{rank:05}-{number:03}.safetensors"
+def is_unfinished(path: Location) -> bool:
+    """Return whether a folder in an object store has the files of a checkpoint that is being written or deleted."""
+    with suppress(FileNotFoundError, ValueError):
+        return not isinstance(path, Path) and UNFINISHED in json.loads((path / MANIFEST).read_bytes())
+    return False
 
 
 class Checkpoint:
     """Read access to one checkpoint folder. Files are read on first use."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
 
     @classmethod
-    def unfinished(cls, path: Path, state: dict[str, Any]) -> "Checkpoint":
+    def unfinished(cls, path: Location, state: dict[str, Any], shards: Files) -> "Checkpoint":
         """Open a checkpoint that is still being written. Its shard files exist, but its JSON files do not yet.
 
         `state` is used in place of state.json.
         """
         checkpoint = cls(path)
-        checkpoint.state, checkpoint.files = state, {shard.name: {} for shard in path.glob("shard-*")}
+        checkpoint.state, checkpoint.files = state, dict(shards)
         return checkpoint
 
     @cached_property
@@ -67,6 +73,9 @@ class Checkpoint:
     def step(self) -> int:
         return int(self.state["step"])
 
+    def is_in(self, folder: Location) -> bool:
+        return str(self.path.resolve().parent).rstrip("/") == str(folder.resolve()).rstrip("/")
+
     @cached_property
     def tensor_specs(self) -> dict[str, dict[str, TensorSpec]]:
         """The shape and dtype of each stored tensor, as `tensor_specs[parameter name][kind]`.
@@ -86,6 +95,17 @@ class Checkpoint:
     def description(self) -> list[Path]:
         """The paths of the model's config, tokenizer and similar files, relative to the checkpoint's folder."""
         return [Path(name) for name in self.files if name != STATE and not name.startswith("shard-")]
+
+    @cached_property
+    def local_description(self) -> Path:
+        """A local folder with the checkpoint's files, perhaps without its shards. It lasts as long as this object."""
+        if isinstance(self.path, Path):
+            return self.path
+        self._copies = tempfile.TemporaryDirectory(prefix="ds_toolkit-checkpoint-")
+        with explaining_os_errors(f"Cannot read {self.path}", CHECK_ACCESS):
+            for name in (Path(MANIFEST), Path(STATE), *self.description):
+                copy_file(self.path / str(name), Path(self._copies.name) / name)
+        return Path(self._copies.name)
 
     def read(self, name: str, kind: str = WEIGHT) -> Tensor:
         """Assemble one full tensor from the parts that the ranks stored."""
@@ -126,26 +146,18 @@ class Checkpoint:
         found = world.on_every_rank(lambda: self.damage(slice(world.rank, None, world.size)))
         return next(filter(None, found), None)
 
-    def move_to(self, target: Path) -> Path:
-        """Rename the checkpoint's folder to `target`, and return that path.
-
-        If a folder already exists at `target`, it is first renamed to set-aside-N-NAME, so that nothing is overwritten.
-        """
-        if target.exists():
-            set_aside(target)
-        return self.path.rename(target)
-
 
 @contextmanager
-def writing(what: str, folder: Path) -> Iterator[None]:
+def writing(what: str, folder: Location) -> Iterator[None]:
     """In the `with` block, turn an `OSError`, such as a full disk, into an error that says how to resume training."""
     try:
-        with converting_rust_errors():
+        with converting_io_errors():
             yield
     except OSError as error:
+        remedy = "Make room" if isinstance(folder, Path) else "Check the store and the network"
         raise ToolkitError(
             f"Cannot write {what} to {folder}: {error.strerror or first_line(error)}. Earlier checkpoints are "
-            "untouched. Make room, and go on with --resume_from_checkpoint latest."
+            f"untouched. {remedy}, and go on with --resume_from_checkpoint latest."
         ) from error
 
 
@@ -162,44 +174,3 @@ def staging(partial: Path) -> Iterator[Path]:
         yield partial
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-def set_aside(path: Path) -> Path:
-    """Rename a folder to set-aside-N-NAME so that its name is free for a new checkpoint, and return the new path.
-
-    The folder is not deleted, because it may be another program's checkpoint, or a checkpoint that can be repaired.
-    """
-    names = (path.with_name(f"set-aside-{number}-{path.name}") for number in count(1))
-    return path.rename(next(name for name in names if not name.exists()))
-
-
-def write_checkpoint(
-    path: Path,
-    world: World,
-    write_shards: Callable[[Path], tuple[Files, Any]],
-    describe: Callable[[Path, list[Any]], dict[str, Any]],
-) -> Checkpoint:
-    """Write a checkpoint from all ranks into a temporary folder, and rename it to `path` once it is safely on disk.
-
-    First, every rank calls `write_shards(folder)` to write its tensors. That call returns a pair: the sizes and
-    checksums of the rank's files, and a report, such as a list of the tensors written. Rank 0 then calls
-    `describe(folder, reports)` with all ranks' reports, and saves the result as state.json.
-    """
-    partial = partial_path(path)
-    explained = writing("a checkpoint", path.parent)
-
-    def commit(written: list[tuple[Files, Any]]) -> None:
-        files = {name: entry for shards, _ in written for name, entry in shards.items()}
-        (partial / STATE).write_text(json.dumps(describe(partial, [report for _, report in written])) + "\n")
-        metadata = [file for file in sorted(partial.rglob("*")) if file.is_file() and file.name not in files]
-        files |= {str(file.relative_to(partial)): fingerprint(file) for file in metadata}
-        (partial / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, "files": files}, indent=2) + "\n")
-        sync(*metadata, partial / MANIFEST, partial)
-        Checkpoint(partial).move_to(path)
-        sync(path.parent)
-
-    with ExitStack() as cleanup:
-        world.on_main(explained(lambda: cleanup.enter_context(staging(partial))))
-        written = world.on_every_rank(explained(lambda: write_shards(partial)))
-        world.on_main(explained(lambda: commit(written)))
-    return Checkpoint(path)

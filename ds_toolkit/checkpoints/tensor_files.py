@@ -15,6 +15,7 @@ import xxhash
 from torch import Tensor
 
 from ds_toolkit.utils.files import checksum
+from ds_toolkit.utils.urls import Location, read_range
 
 _DTYPE_CODES = {
     torch.float64: "F64",
@@ -36,6 +37,32 @@ _DTYPE_CODES = {
 }
 # The most elements that are copied to the host, or cast, at once.
 _CHUNK_ELEMENTS = 2**22
+Chunk = bytes | memoryview
+# A file's size and checksum, in the form in which checkpoint.json lists them.
+Fingerprint = dict[str, int | str]
+
+
+class FileData(NamedTuple):
+    """The content of a file that is yet to be written. `chunks` may be an iterator, and can then be read only once."""
+
+    size: int
+    chunks: Iterable[Chunk]
+
+    @classmethod
+    def of(cls, content: Chunk) -> "FileData":
+        return cls(len(content), [content])
+
+    def recording(self, fingerprint: Fingerprint) -> "FileData":
+        """Return the same content. Reading it to its end fills in `fingerprint`."""
+
+        def chunks() -> Iterator[Chunk]:
+            digest = xxhash.xxh3_128()
+            for chunk in self.chunks:
+                digest.update(chunk)
+                yield chunk
+            fingerprint.update(bytes=self.size, xxh3_128=digest.hexdigest())
+
+        return FileData(self.size, chunks())
 
 
 class TensorSpec(NamedTuple):
@@ -53,8 +80,8 @@ class TensorSpec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def write_tensors(path: Path, specs: Mapping[str, TensorSpec], tensors: Iterable[Tensor]) -> dict[str, int | str]:
-    """Write a safetensors file one tensor at a time, and return the file's size and checksum.
+def as_safetensors(specs: Mapping[str, TensorSpec], tensors: Iterable[Tensor]) -> FileData:
+    """Return the content of a safetensors file. The tensors are read only as the result's chunks are.
 
     `tensors` must come in the order of `specs`. Each tensor is cast to the dtype that `specs` gives for it.
     """
@@ -65,28 +92,44 @@ def write_tensors(path: Path, specs: Mapping[str, TensorSpec], tensors: Iterable
         header[name] = {"dtype": _DTYPE_CODES[spec.dtype], "shape": spec.shape, "data_offsets": [start, size]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    digest = xxhash.xxh3_128()
-    with path.open("wb") as file:
 
-        def write(data: bytes | memoryview) -> None:
-            file.write(data)
-            digest.update(data)
-
-        write(len(text).to_bytes(8, "little") + text)
+    def chunks() -> Iterator[Chunk]:
+        yield len(text).to_bytes(8, "little") + text
         for spec, tensor in zip(specs.values(), tensors, strict=True):
             assert tuple(tensor.shape) == spec.shape
-            for chunk in byte_chunks(tensor, spec.dtype):
-                write(chunk)
-        file.flush()
-        os.fsync(file.fileno())
-    return {"bytes": 8 + len(text) + size, "xxh3_128": digest.hexdigest()}
+            yield from byte_chunks(tensor, spec.dtype)
+
+    return FileData(8 + len(text) + size, chunks())
 
 
-def write_tensor_dict(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, int | str]:
-    """Write tensors that are already in memory as a safetensors file, and return the file's size and checksum."""
+def dict_as_safetensors(tensors: Mapping[str, Tensor]) -> FileData:
     # Write the widest dtypes first, so that every tensor is aligned in the file.
     ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
-    return write_tensors(path, {name: TensorSpec.of(tensor) for name, tensor in ordered.items()}, ordered.values())
+    return as_safetensors({name: TensorSpec.of(tensor) for name, tensor in ordered.items()}, ordered.values())
+
+
+def write_file(path: Path, data: FileData) -> Fingerprint:
+    """Write a file and sync it to disk. Return its size and checksum."""
+    with path.open("wb") as file:
+        file.writelines(data.recording(written := Fingerprint()).chunks)
+        file.flush()
+        os.fsync(file.fileno())
+    return written
+
+
+def write_tensor_dict(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    write_file(path, dict_as_safetensors(tensors))
+
+
+def read_header(path: Location) -> dict[str, tuple[TensorSpec, int]]:
+    """Return each tensor's shape and dtype in a safetensors file, and the offset in the file at which it starts."""
+    end = 8 + int.from_bytes(read_range(path, 0, 8), "little")
+    dtypes = {code: dtype for dtype, code in _DTYPE_CODES.items()}
+    return {
+        name: (TensorSpec(tuple(entry["shape"]), dtypes[entry["dtype"]]), end + entry["data_offsets"][0])
+        for name, entry in json.loads(read_range(path, 8, end)).items()
+        if name != "__metadata__"
+    }
 
 
 def byte_chunks(tensor: Tensor, dtype: torch.dtype) -> Iterator[memoryview]:
@@ -97,8 +140,7 @@ def byte_chunks(tensor: Tensor, dtype: torch.dtype) -> Iterator[memoryview]:
         yield flat.view(torch.uint8).numpy().data
 
 
-def fingerprint(path: Path) -> dict[str, int | str]:
-    """Return a file's size and checksum, in the form in which checkpoint.json lists them."""
+def fingerprint(path: Location) -> Fingerprint:
     return {"bytes": path.stat().st_size, "xxh3_128": checksum(path)}
 
 

@@ -1,8 +1,10 @@
 """Run `ds-toolkit export`."""
 
 import os
+import re
 import signal
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.setup.rank import init_rank
 from ds_toolkit.utils import notices
 from ds_toolkit.utils.files import expanded
+from ds_toolkit.utils.urls import download, is_url, refuse_credentials
 
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 # The types of llama-quantize that need no importance matrix, from the largest to the smallest.
@@ -21,6 +24,8 @@ _QUANTIZATIONS = (
     *("q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s", "q4_1", "q4_0", "iq4_nl", "iq4_xs"),
     *("q3_k_l", "q3_k_m", "q3_k_s", "q2_k"),
 )
+# The subfolders of a run that its final model does not need.
+_OF_OTHER_MODELS = r"(checkpoint|weights|replaced|set-aside)-\d"
 _VERIFIED_ROWS = 20
 # Only the rows' prompts are needed. These tasks read them from a run's data, and load no second model.
 _READING_TASKS: dict[str, dict[str, Any]] = {
@@ -78,7 +83,17 @@ def export(arguments: list[str]) -> int:
     if flags["format"] == "hf" and (idle := [name for name in served_only if flags[name] is not None]):
         raise UserError(f"--{idle[0]} is for --format gguf and --format ollama. Add one of those, or drop the flag.")
     name, folder = os.path.expanduser(flags["folder"] or flags["model_name_or_path"]), expanded(flags["output_dir"])
+    if not is_url(name):
+        return _export(name, folder, flags)
+    refuse_credentials(name, "The folder to export")
+    with tempfile.TemporaryDirectory(prefix="ds_toolkit-export-") as scratch:
+        copy, *others = download(name, Path(scratch), lambda file: not re.match(_OF_OTHER_MODELS, str(file)))
+        if others or not copy.is_dir():
+            raise UserError(f"{name} is not one folder. Name a run's folder or one of its checkpoints.")
+        return _export(str(copy), folder, flags)
 
+
+def _export(name: str, folder: Path, flags: dict[str, Any]) -> int:
     def write_plain(target: Path) -> None:
         from ds_toolkit.checkpoints.export import export as write
         from ds_toolkit.report.export_card import write_export_card

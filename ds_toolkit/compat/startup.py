@@ -68,11 +68,16 @@ def connect_on(gpu: torch.device) -> None:
 
 def host_group() -> Any:
     """Return a gloo group of all ranks, for collectives on CPU tensors. It is created once per default group."""
-    return _gloo_group_for(dist.group.WORLD)
+    return _gloo_group_for(dist.group.WORLD, "host")
+
+
+def background_group() -> Any:
+    """Return a second gloo group of all ranks, for a thread whose collectives run beside those of the main thread."""
+    return _gloo_group_for(dist.group.WORLD, "background")
 
 
 @cache
-def _gloo_group_for(_default_group: Any) -> Any:
+def _gloo_group_for(_default_group: Any, _purpose: str) -> Any:
     try:
         return dist.new_group(backend="gloo")
     except RuntimeError as error:

@@ -211,7 +211,9 @@ class DeviceSettings:
 class TrainingSettings:
     """The flags for batch sizes, the optimizer, seeds, resuming, and where a run's results are written."""
 
-    output_dir: str | None = flag(None, "the folder for the results (default: a new folder under runs/)", FULL_RUN)
+    output_dir: str | None = flag(
+        None, "the folder or s3:// URL for the results (default: a new folder under runs/)", FULL_RUN
+    )
     replace_run: bool = flag(False, "if --output_dir holds an earlier run, move it aside instead of stopping", FULL_RUN)
     do_train: bool | None = flag(None, "train (default: on if there are training rows)", FULL_RUN | PER_CALL)
     global_batch_size: int | None = flag(
@@ -256,7 +258,14 @@ class TrainingSettings:
     logging_steps: float = flag(
         10, "log every N steps; a number below 1 is a fraction of the run", FULL_RUN, at_least=0
     )
-    resume_from_checkpoint: str | None = flag(None, "a checkpoint folder, or 'latest'", FULL_RUN)
+    save_minutes: float | None = flag(
+        None,
+        "also save so often that a crash costs at most this many minutes; 0 turns that off (default: 30, if the run "
+        "saves resumable checkpoints)",
+        FULL_RUN,
+        at_least=0,
+    )
+    resume_from_checkpoint: str | None = flag(None, "a checkpoint's folder or URL, or 'latest'", FULL_RUN)
     allow_changes: bool = flag(False, "resume even if the data, global batch or hyperparameters differ", FULL_RUN)
     push_to_hub: bool = flag(False, "upload the finished model and its model card", FULL_RUN | PER_CALL)
     hub_model_id: str | None = flag(

@@ -15,6 +15,7 @@ from ds_toolkit.config.groups import AllGroups, Names
 from ds_toolkit.config.task_flags import TASK_FLAGS, flags_of_task
 from ds_toolkit.config.trainer_flags import FORWARDED
 from ds_toolkit.errors import UserError
+from ds_toolkit.utils.urls import refuse_credentials
 
 # FLAGS has the toolkit's own flags and those of the built-in tasks. ALL_FLAGS adds the flags that are forwarded to the
 # Trainer.
@@ -24,6 +25,7 @@ ALL_FLAGS = FLAGS | FORWARDED
 CHECKPOINTING_FLAGS = frozenset(
     f"{kind}_checkpointing{suffix}" for kind in ("activation", "gradient") for suffix in ("", "_kwargs")
 )
+_URL_FLAGS = ("output_dir", "resume_from_checkpoint", "train_file", "validation_file", "test_file", "data_dir")
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -196,7 +198,11 @@ class Settings(AllGroups):
     def __post_init__(self) -> None:
         if self.memory_limit is not None:
             parse_size(self.memory_limit, "--memory_limit")
-        require_in_range(self.as_dict(), flags_for(self.task))
+        values = self.as_dict()
+        require_in_range(values, flags_for(self.task))
+        for name in _URL_FLAGS:
+            for value in listed(values[name]):
+                refuse_credentials(value, f"--{name}")
         if type(every := self._recomputing_options.get("every_n_layers", 1)) is not int or every < 1:
             raise UserError(
                 f"every_n_layers is {every!r} in --activation_checkpointing_kwargs. Give a whole number of at least 1."

@@ -24,10 +24,14 @@ from typing import Any
 from ds_toolkit.compat.startup import collectives_started
 from ds_toolkit.distributed.signals import OWN_LAUNCHER
 from ds_toolkit.distributed.world import World
+from ds_toolkit.utils.notices import to_standard_error
 from ds_toolkit.utils.waiting import is_waiting
 
 _BEAT_SECONDS = 1
 _UNREACHABLE_SECONDS = 20
+# A rank whose heartbeats have stopped for this long is named. After twice as long, a run that torchrun would restart
+# ends, because a restart costs less than waiting for --ddp_timeout.
+_SILENT_SECONDS = 30
 # The time that the main thread gets to clean up, if it is not stuck, before the watchdog exits the process.
 _GRACE_SECONDS = 3
 _SAME_ERROR_SECONDS = 0.5
@@ -51,6 +55,7 @@ class Watchdog:
         # Each rank's last heartbeat, with the time at which it arrived.
         self._beats: dict[int, dict[str, Any]] = {}
         self._last_progress = time.monotonic()
+        self._named_as_silent: set[int] = set()
         self._sending = threading.Lock()
         self._released, self._ended = threading.Event(), threading.Event()
         self._status = 1
@@ -123,6 +128,9 @@ class Watchdog:
             while (left := next_beat - time.monotonic()) > 0:
                 for connection in wait(list(self._peers), min(left, 0.2)):
                     self._receive(connection)
+            # If this process was itself suspended, the other ranks' heartbeats are still unread.
+            if time.monotonic() - next_beat < _SILENT_SECONDS / 2:
+                self._notice_silence()
             if hang := self._describe_hang():
                 self._end(1, f"{hang} Raise --ddp_timeout if such a wait is to be expected.")
 
@@ -153,6 +161,20 @@ class Watchdog:
         if beat["collectives"] != self._beats.get(rank, {}).get("collectives"):
             self._last_progress = time.monotonic()
         self._beats[rank] = beat | {"heard": time.monotonic()}
+
+    def _notice_silence(self) -> None:
+        """Name each rank whose heartbeats have stopped, as those of a frozen process do."""
+        silent = {rank: time.monotonic() - beat["heard"] for rank, beat in self._beats.items()}
+        silent = {rank: seconds for rank, seconds in silent.items() if seconds > _SILENT_SECONDS}
+        for rank, seconds in silent.items():
+            beat = self._beats[rank]
+            text = f"Rank {rank} on {beat['host']} has been silent for {seconds:.0f} s, last seen at {beat['place']}."
+            if seconds > 2 * _SILENT_SECONDS and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+                self._end(1, f"{text} The ranks exit, so that torchrun can restart them.")
+            elif rank not in self._named_as_silent and self.world.rank <= 1:
+                with suppress(OSError):
+                    to_standard_error(f"{text} The other ranks wait for it.")
+        self._named_as_silent = set(silent)
 
     def _describe_hang(self) -> str | None:
         """Return a message that names the hanging ranks if the timeout has passed, and otherwise None."""

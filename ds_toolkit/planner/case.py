@@ -1,8 +1,10 @@
 """Simulate the memory of a job's steps under one strategy, and compare it with the memory that the devices have."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from ds_toolkit.models.census import census
 from ds_toolkit.planner.cluster import Cluster
 from ds_toolkit.planner.memory import simulate_step
 from ds_toolkit.planner.memory_models.base import MemoryModel, Setup
@@ -63,6 +65,19 @@ class Case:
     @property
     def ranks_per_node(self) -> int:
         return min(self.cluster.per_node, self.job.world.size)
+
+    @cached_property
+    def save_copy_bytes(self) -> float:
+        """The bytes that the ranks of one node copy to host memory, to save a checkpoint in the background."""
+        job, strategy, weights = self.job, self.job.strategy, self.timeline.weights
+        if job.has_adapter or strategy.uses_nvme:
+            return 0
+        trained_width = 4 + (0 if job.settings.value("save_only_model") else self.setup.state_width)
+        size = sum(weight.elements * (trained_width if weight.is_trained else weight.width) for weight in weights)
+        if strategy.shards_tensors or strategy.shards_experts:
+            # The timeline has only one rank's slice of each split weight.
+            size *= census(job.meta_model()).total / sum(weight.elements for weight in weights)
+        return size / self.cluster.nodes
 
     def tightest(self, memories: list[MemoryModel]) -> tuple[float, int]:
         """Find the pipeline stage whose device is fullest, and return that device's peak bytes and available bytes."""

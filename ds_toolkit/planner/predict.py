@@ -67,6 +67,8 @@ class Candidate:
     host_bytes: int
     host_needed_bytes: int
     nvme_bytes: int
+    # Per node: the host memory for a background save's copy of a checkpoint. Without room for it, a save waits instead.
+    save_copy_bytes: int
     sent_bytes_per_step: int
     tokens_per_second: float
     # The fraction of the tokens that is saved by computing common prefixes once.
@@ -225,6 +227,7 @@ class Planner:
             host_bytes=round(case.ranks_per_node * max(memory.host_bytes for memory in worst_case)),
             host_needed_bytes=round(host_fill * cluster.host_bytes),
             nvme_bytes=round(case.ranks_per_node * max(memory.disk_bytes for memory in worst_case)),
+            save_copy_bytes=round(case.save_copy_bytes),
             sent_bytes_per_step=speed.sent_bytes_per_step,
             tokens_per_second=speed.tokens_per_second,
             shared_token_share=sum(shape.shared for step in steps for shapes in step for shape in shapes)

@@ -100,6 +100,11 @@ def summary(trainer: StepTrainer, ranks: list[dict[str, Any]]) -> dict[str, str]
     }
     if trainer.reference.seconds:
         facts["trained"] += f", after {words.duration(trainer.reference.seconds)} for the reference"
+    if (goodput := trainer.goodput.report()) and goodput["launches"] > 1:
+        facts["goodput"] = (
+            f"{goodput['share']:.0%} over {goodput['launches']} launches; interruptions lost "
+            f"{words.duration(goodput['seconds']['lost'])}"
+        )
     if trainer.early_stopping.has_stopped:
         patience = words.counted(trainer.job.settings.early_stopping_patience or 0, "evaluation")
         facts["stopped"] = (

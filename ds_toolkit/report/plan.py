@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from ds_toolkit.report.fp16_advice import fp16_advice, is_worthwhile
+from ds_toolkit.train.saving.background import MEMORY_SHARE
 from ds_toolkit.utils import words
 from ds_toolkit.utils.text import aligned
 
@@ -92,6 +93,12 @@ def _fitting(plan: dict[str, Any]) -> list[str]:
         lines.append("A row that exceeds the token budget gets a micro-batch to itself. The peaks include such rows.")
     if (limit := plan["position_limit"]) and any(candidate["longest_row"] > limit for candidate in fitting):
         lines.append(f'"longest row" considers only memory. The model has {limit:,} positions.')
+    if size := fitting[0]["save_copy_bytes"]:
+        has_room = size <= MEMORY_SHARE * (plan["hardware"]["host_bytes"] - fitting[0]["host_needed_bytes"])
+        lines.append(
+            f"Saving in the background takes {words.size(size)} more host memory on each node"
+            + ("." if has_room else ". There is no room for that, so training will wait for each save.")
+        )
     return lines + [
         f"{candidate['title']} has room to keep whole gradients, and exchange them once per step."
         for candidate in fitting

@@ -104,7 +104,7 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
         "loss_scale": (scale := trainer.runner.loss_scale) and {"scale": scale.scale, "repeats": scale.repeats},
         "settings": {name: arguments[name] for name in FORWARDED}
         | job.settings.as_dict()
-        | {"task": job.task.name, "strategy": job.strategy.name}
+        | {"task": job.task.name, "strategy": job.strategy.name, "output_dir": str(trainer.checkpointer.storage.root)}
         | {"max_length": job.task.encoder.max_length if job.task.encoder.max_length < NO_LIMIT else None},
         "deepspeed_config": job.ds_config,
         "versions": hardware.versions(),
@@ -120,6 +120,7 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
         "best_step": best and best.step,
         "saved_step": saved_step(trainer),
         "stopped_early": trainer.early_stopping.has_stopped,
+        "goodput": trainer.goodput.report(),
         "recoveries": trainer.recoveries,
         "ranks": ranks,
     }

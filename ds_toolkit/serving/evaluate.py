@@ -30,7 +30,7 @@ def evaluate(context: RunContext, server: str, served_model_name: str | None) ->
     client, screen = _client(server), context.screen
     model_name = _model_name(client, served_model_name)
     with ExitStack() as cleanup:
-        folder, _ = resume.prepare_output_dir(context.settings, context.world, cleanup)
+        folder = resume.prepare_output_dir(context.settings, context.world, cleanup)[0].local
         screen.phase("reading the data")
         job = build_job(replace(context.settings, predict_with_generate=True), context.strategy, context.world)
         if not job.task.generates:

@@ -41,7 +41,7 @@ def resolve_inputs(
     source = source or open_model(settings)
     sources = sources or find_sources(settings, source)
     if checkpoint:
-        source = replace(source, resumed=str(checkpoint.path))
+        source = replace(source, resumed=str(checkpoint.local_description))
         settings = with_checkpoint_defaults(settings, source, checkpoint)
     if settings.do_eval is None:
         settings = replace(settings, do_eval=has_rows(settings, sources, "validation"))

@@ -5,6 +5,7 @@ The Trainer wraps the model, builds the optimizer and the scheduler, and calls c
 """
 
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,8 +15,9 @@ from typing import Any
 
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
-from transformers import PrinterCallback, ProgressCallback, TrainingArguments
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainingArguments
 
+from ds_toolkit.checkpoints.storage import Disk
 from ds_toolkit.compat.deepspeed.mixed_precision import allow_fp16_on_cpu
 from ds_toolkit.compat.deepspeed.zero3 import outside_training
 from ds_toolkit.compat.transformers.recomputation import offload_checkpoints, stop_backward_at_frozen_layers
@@ -29,6 +31,7 @@ from ds_toolkit.train.engine.kernels import without_cudnn_attention
 from ds_toolkit.train.engine.parameter_groups import exempt_from_decay, regroup
 from ds_toolkit.train.evaluation.early_stopping import EarlyStopping
 from ds_toolkit.train.evaluation.evaluator import Evaluator, Tracker
+from ds_toolkit.train.goodput import Goodput
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.reference import ReferencePass
 from ds_toolkit.train.saving.checkpointer import Checkpointer
@@ -39,8 +42,13 @@ from ds_toolkit.train.step.progress import Progress
 from ds_toolkit.train.step.runner import StepRunner
 from ds_toolkit.train.step.source import seed_step
 from ds_toolkit.train.step.stopping import CollectiveCallback, ErrorsAsItems, HoldingHandler
+from ds_toolkit.train.stragglers import Stragglers
 from ds_toolkit.utils.host_heap import release_free_memory, tune_for_tensors
 from ds_toolkit.utils.out_of_memory import BatchSplitter
+from ds_toolkit.utils.urls import at_url, is_url
+
+# These trackers upload checkpoints only if an environment variable asks for it.
+_UPLOAD_SWITCHES = {"WandbCallback": "WANDB_LOG_MODEL", "MLflowCallback": "HF_MLFLOW_LOG_ARTIFACTS"}
 
 
 class StepTrainer(OpenTrainer):
@@ -58,7 +66,9 @@ class StepTrainer(OpenTrainer):
         self._splitter = BatchSplitter(may_split=not job.ranks_share_passes)
         self.meter = Meter(runner.devices, self.rank_model.state, job.settings.memory_limit_bytes)
         self.progress = Progress(runner, self.meter)
-        self.checkpointer = Checkpointer(self.rank_model, self.progress, Path(str(arguments.output_dir)))
+        self.goodput = Goodput(self.meter)
+        storage = Disk(Path(str(arguments.output_dir)))
+        self.checkpointer = Checkpointer(self.rank_model, self.progress, self.goodput, storage)
         self.early_stopping = EarlyStopping(job.settings)
         # Tells the user what the run is doing before its first step.
         self.show_phase: Callable[[str], None] = lambda _: None
@@ -72,6 +82,7 @@ class StepTrainer(OpenTrainer):
         self.remove_callback(ProgressCallback)
         # The checkpointer is first, so that a checkpoint is complete when the other callbacks get `on_save`.
         ours = [self.meter, self.progress, _AtTrainBegin(self._begin), self.early_stopping]
+        ours += [self.goodput, Stragglers(job.world)]
         callbacks = [self.checkpointer, *self.callback_handler.callbacks, *ours]
         self.callback_handler = HoldingHandler(self.callback_handler, callbacks, self.stopping)
 
@@ -94,8 +105,16 @@ class StepTrainer(OpenTrainer):
 
     def train(self, *arguments: Any, **options: Any) -> Any:
         self.stopping.failure = None
+        # Only rank 0 may have a tracker.
+        reads = any(_may_read_checkpoints(each) for each in self.callback_handler.callbacks if each is not self.meter)
+        self.checkpointer.is_read_on_save = bool(self.job.world.maximum(reads))
         with self.meter.watching_set_up(), without_cudnn_attention(), self.at_train_begin(self._evaluate_if_due):
-            output = super().train(*arguments, **options)
+            try:
+                output = super().train(*arguments, **options)
+            except Exception as error:
+                self.checkpointer.wait_after(error)
+                raise
+        self.checkpointer.wait()
         self.stopping.raise_if_failed()
         return output._replace(training_loss=output.metrics["train_loss"])
 
@@ -178,6 +197,8 @@ class StepTrainer(OpenTrainer):
                 seed_step(self.job, self.state.global_step)
                 self._notify("on_step_begin")
                 # The previous step has been logged and saved by now, so this is where a run can stop cleanly.
+                with self.stopping.holding():
+                    self.checkpointer.check()
                 self.stopping.check(self.state.global_step)
                 self.training_step(self.model_wrapped, loaded)
                 self._notify("on_optimizer_step")
@@ -189,12 +210,22 @@ class StepTrainer(OpenTrainer):
                 self._log_evaluate_and_save()
                 if self.control.should_epoch_stop or self.control.should_training_stop:
                     break
+                # The epoch's own evaluation and checkpoint come first.
+                if number < len(order):
+                    self._save_by_clock()
             self._notify("on_epoch_end")
             self._log_evaluate_and_save()
+            self._save_by_clock()
+        if self.control.should_training_stop:
+            self.checkpointer.wait()
         if self.control.should_training_stop and self.args.logging_strategy != "no":
             # If an evaluation has stopped the run, the steps before it may still lack their log line.
             self.control.should_log, self.progress.grad_norm = True, None
             self._log_evaluate_and_save()
+
+    def _save_by_clock(self) -> None:
+        if not self.control.should_training_stop and self.checkpointer.save_if_due(not self.args.save_only_model):
+            self.meter.restart_clock()
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Run all micro-batches of one optimizer step. Unlike the stock method, this also updates the weights."""
@@ -242,7 +273,8 @@ class StepTrainer(OpenTrainer):
             self.stopping.raise_if_failed()
 
     def load_best_weights(self) -> None:
-        self.checkpointer.load_weights(Path(str(self.state.best_model_checkpoint)))
+        name = str(self.state.best_model_checkpoint)
+        self.checkpointer.load_weights(at_url(name) if is_url(name) else Path(name))
 
     # Evaluation.
 
@@ -267,7 +299,8 @@ class StepTrainer(OpenTrainer):
             images = rows.values("images")[job.world.rank :: job.world.size]
             job.world.on_every_rank(lambda: require_unchanged(chain.from_iterable(images)))
         self.reference.complete(job, [rows])
-        return self.source.assess(self.evaluator, rows, generate, self.state)
+        with self.goodput.timing("evaluation"):
+            return self.source.assess(self.evaluator, rows, generate, self.state)
 
     # The dataloader, the optimizer and the scheduler.
 
@@ -323,6 +356,13 @@ class StepTrainer(OpenTrainer):
         if self._scheduler_factory is not None:
             self.lr_scheduler = self._scheduler_factory(optimizer or self.optimizer, num_training_steps)
         return super().create_scheduler(num_training_steps, optimizer)
+
+
+def _may_read_checkpoints(callback: TrainerCallback) -> bool:
+    """Return whether a tracker or a user's callback may read the new checkpoint in its `on_save`."""
+    if variable := _UPLOAD_SWITCHES.get(type(callback).__name__):
+        return variable in os.environ
+    return not isinstance(callback, CollectiveCallback) and type(callback).on_save is not TrainerCallback.on_save
 
 
 @dataclass(eq=False)

@@ -9,5 +9,5 @@ from typing import Literal
 import datasets
 
 
-def cache_folder(kind: Literal["rows", "images", "traces", "references", "checksums", "checks"]) -> Path:
+def cache_folder(kind: Literal["rows", "images", "traces", "references", "checksums", "checks", "downloads"]) -> Path:
     return Path(datasets.config.HF_DATASETS_CACHE) / f"ds_toolkit-{kind}"

@@ -38,6 +38,19 @@ def memory_limit() -> float:
     return min((limit for found in limits for limit in found), default=math.inf)
 
 
+def free_memory() -> float:
+    """Return the bytes left below the cgroup's memory limit, or infinity. Cached files count as free."""
+    free = math.inf
+    for folder in _folders("memory"):
+        limits, statistics = _numbers(folder, "memory.max", "memory.limit_in_bytes"), folder / "memory.stat"
+        if limits and statistics.exists():
+            sizes = dict(map(str.split, statistics.read_text().splitlines()))
+            # The first two names are those of cgroup v2.
+            used = sum(int(sizes.get(name, 0)) for name in ("anon", "shmem", "total_rss", "total_shmem"))
+            free = min(free, limits[0] - used)
+    return free
+
+
 def cpu_limit() -> float:
     """Return the cgroup's CPU quota for this process in cores, or infinity if there is no quota."""
     quotas = (_numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for folder in _folders("cpu"))

@@ -15,13 +15,14 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import IO, Any, TextIO, cast
 
 import chardet
 import xxhash
 
 from ds_toolkit.errors import UserError, explaining_os_errors, first_line
 from ds_toolkit.utils.notices import notify
+from ds_toolkit.utils.urls import Location, download, is_url, refuse_credentials
 
 COMPRESSIONS = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 FENCE = r" *```\w* *\n"
@@ -49,16 +50,37 @@ def expanded(name: str | os.PathLike[str]) -> Path:
     """Expand a leading ~ in a path to the home folder.
 
     As in a shell, ~name stays unchanged if there is no such user. `Path.expanduser` would raise an error instead.
+    A URL is refused, because it would become a local folder called "s3:".
     """
+    if is_url(name):
+        refuse_credentials(name, "A path")
+        raise UserError(
+            f"{name} is a URL, which works only for data files, the input of `export`, and the --output_dir and "
+            "--resume_from_checkpoint of `train`. Give a local path here."
+        )
     return Path(os.path.expanduser(name))
+
+
+def local_copy(name: str) -> Path:
+    """Return the path of a data file or folder. If `name` is a URL, the path is that of a downloaded copy.
+
+    The path need not exist, because `name` may be a pattern.
+    """
+    return existing_paths(name, "")[0] if is_url(name) and not glob.has_magic(name) else Path(os.path.expanduser(name))
 
 
 def existing_paths(name: str, flag: str) -> list[Path]:
     """Return the existing paths that `name` matches, and raise a `UserError` if there are none.
 
     `name` may be a file, a folder or a glob pattern. It may also be a file name without its suffix: "train" matches
-    train.source and train.target.
+    train.source and train.target. What a URL names is downloaded.
     """
+    if is_url(name):
+        # Imported here, because it imports `datasets`.
+        from ds_toolkit.utils.cache_folder import cache_folder
+
+        refuse_credentials(name, flag)
+        return download(name, cache_folder("downloads"))
     path = expanded(name)
     if name and os.path.exists(path):
         if not (path.is_file() or path.is_dir()):
@@ -77,9 +99,9 @@ def explaining_unreadable(path: str | Path) -> AbstractContextManager[None]:
     return explaining_os_errors(f"Cannot read {path}", "Check the path and its permissions.")
 
 
-def checksum(path: Path) -> str:
+def checksum(path: Location) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        return hashlib.file_digest(cast(io.BufferedReader, file), xxhash.xxh3_128).hexdigest()
 
 
 @cache

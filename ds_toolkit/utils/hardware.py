@@ -31,6 +31,11 @@ def host_bytes() -> int:
     return int(min(psutil.virtual_memory().total, cgroup.memory_limit()))
 
 
+def free_host_bytes() -> int:
+    """Return the host memory that can still be taken without swapping, or reaching a container's limit."""
+    return int(min(psutil.virtual_memory().available, cgroup.free_memory()))
+
+
 def visible_gpus() -> list[torch.device]:
     # `device_count` alone is not enough: it asks NVML, which also counts GPUs whose driver torch cannot use.
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0

@@ -3,22 +3,25 @@
 When a run hangs, the watchdog (`distributed.watchdog`) reports the ranks that are not waiting as the cause.
 """
 
+import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_depth = 0
+# The number of open `with waiting()` blocks in each thread.
+_depths = Counter[int | None]()
 
 
 @contextmanager
 def waiting() -> Iterator[None]:
-    """Mark this rank as waiting for other ranks or for its GPU, during a `with` block or a decorated function."""
-    global _depth
-    _depth += 1
+    """Mark this thread as waiting for other ranks or for the GPU, during a `with` block or a decorated function."""
+    _depths[threading.get_ident()] += 1
     try:
         yield
     finally:
-        _depth -= 1
+        _depths[threading.get_ident()] -= 1
 
 
 def is_waiting() -> bool:
-    return _depth > 0
+    """Return whether the main thread is waiting. A background save waits too, but holds up nothing."""
+    return _depths[threading.main_thread().ident] > 0

@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from ds_toolkit.checkpoints import output_folder
 from ds_toolkit.checkpoints.export import export
 from ds_toolkit.checkpoints.model import model_files
-from ds_toolkit.checkpoints.pieces import PieceReader, Window, write_pieces
+from ds_toolkit.checkpoints.pieces import PieceReader, Window, shard_file
 from ds_toolkit.checkpoints.store import MANIFEST, writing
-from ds_toolkit.checkpoints.tensor_files import TensorSpec, fingerprint, write_tensors
+from ds_toolkit.checkpoints.tensor_files import TensorSpec, as_safetensors, fingerprint, write_file
 from ds_toolkit.cli import export as export_command
 from ds_toolkit.errors import ToolkitError, UserError, explaining_os_errors
 from ds_toolkit.models.heads import Head
@@ -33,7 +33,8 @@ def test_the_library_reads_what_is_streamed(tmp_path):
     tensor_specs = {name: TensorSpec.of(tensor) for name, tensor in tensors.items()} | {
         "a": TensorSpec((2, 3), torch.bfloat16)
     }
-    assert write_tensors(tmp_path / "file", tensor_specs, tensors.values()) == fingerprint(tmp_path / "file")
+    written = write_file(tmp_path / "file", as_safetensors(tensor_specs, tensors.values()))
+    assert written == fingerprint(tmp_path / "file")
     torch.testing.assert_close(load_file(tmp_path / "file"), tensors | {"a": tensors["a"].bfloat16()}, rtol=0, atol=0)
 
 
@@ -55,7 +56,7 @@ LAYOUTS = draw.tuples(draw.integers(0, 1), draw.integers(1, 3), draw.integers(1,
 @given(draw.integers(1, 7), draw.integers(1, 7), LAYOUTS, LAYOUTS)
 def test_any_layout_reads_any_other(tmp_path_factory, rows, columns, source, destination):
     whole, path = torch.arange(1.0, rows * columns + 1).view(rows, columns), tmp_path_factory.mktemp("p") / "shard"
-    write_pieces(path, list(spread(whole, *source)))
+    write_file(path, shard_file(list(spread(whole, *source))))
     for piece in spread(torch.zeros_like(whole), *destination):
         PieceReader([path]).fill(piece)
         assert torch.equal(
@@ -64,7 +65,7 @@ def test_any_layout_reads_any_other(tmp_path_factory, rows, columns, source, des
 
 
 def test_a_gap_is_never_read_as_zeros(tmp_path):
-    write_pieces(tmp_path / "shard", list(spread(torch.ones(4, 4), 0, 2, 1))[:1])
+    write_file(tmp_path / "shard", shard_file(list(spread(torch.ones(4, 4), 0, 2, 1))[:1]))
     with pytest.raises(ToolkitError, match="each element"):
         PieceReader([tmp_path / "shard"]).fill(next(spread(torch.ones(4, 4), 1, 2, 1)))
 

@@ -8,6 +8,7 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ds_toolkit import run
 from ds_toolkit.batching.steps import StepBuilder
-from ds_toolkit.checkpoints import store
+from ds_toolkit.checkpoints import storage
 from ds_toolkit.compat.startup import collectives_started
 from ds_toolkit.distributed import rank_device, signals
 from ds_toolkit.ops.attention import packing
@@ -58,10 +59,21 @@ def dawdle(where, ranks):
 
 
 def in_step(step, rank, action, *arguments):
+    def act(trainer, *_):
+        if trainer.state.global_step + 1 == step:
+            # Let an earlier step's save end, so that the test knows which checkpoints exist.
+            for saving in (thread for thread in threading.enumerate() if thread.name == "saving"):
+                saving.join()
+            action(*arguments)
+
     if _rank() == rank:
-        _before(
-            StepTrainer, "training_step", lambda self, *_: self.state.global_step + 1 == step and action(*arguments)
-        )
+        _before(StepTrainer, "training_step", act)
+
+
+def with_short_lease():
+    from ds_toolkit.checkpoints.object_store import lease
+
+    lease.RENEWAL_SECONDS, lease.EXPIRY_SECONDS = 1, 0.1
 
 
 def in_evaluation(action, *arguments):
@@ -99,7 +111,7 @@ def cache_in(folder):
 def die_before_sealing(step):
     if _rank() == 0:
         kill = lambda path, *_: f"checkpoint-{step}" in str(path) and os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
-        _before(store, "sync", kill)
+        _before(storage, "sync", kill)
 
 
 def forbid_loading():

@@ -68,7 +68,7 @@ def save_a_stale_checkpoint():
     save = Checkpointer.save_model
 
     def saving(checkpointer):
-        checkpointer.current = type(checkpointer.current)(checkpointer.folder / "checkpoint-2")
+        checkpointer.current = type(checkpointer.current)(checkpointer.storage.root / "checkpoint-2")
         return save(checkpointer)
 
     Checkpointer.save_model = saving

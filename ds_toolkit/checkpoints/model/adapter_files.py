@@ -8,7 +8,7 @@ from typing import Any
 
 from peft import PeftModel
 from peft.utils import SAFETENSORS_WEIGHTS_NAME as ADAPTER_WEIGHTS
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 from torch import Tensor
 
 from ds_toolkit.checkpoints.model.read_back import adapter_weights, key_in_adapter
@@ -33,7 +33,7 @@ def weights_of(checkpoint: Checkpoint, model: Any) -> dict[str, Tensor]:
     if ADAPTER_WEIGHTS in checkpoint.files:
         # A checkpoint stores frozen tensors only in its adapter file. Read them from there, because `model` may be a
         # meta model without the earlier adapter's tensors.
-        stored = as_peft_loads(model, load_file(checkpoint.path / ADAPTER_WEIGHTS), model.active_adapter)
+        stored = as_peft_loads(model, load((checkpoint.path / ADAPTER_WEIGHTS).read_bytes()), model.active_adapter)
         inherited = {name: stored[name] for name in model.state_dict() if name in stored} | inherited
     trained = {name: checkpoint.read(name) for name in checkpoint.tensor_specs}
     return inherited | trained | {alias: trained[name] for alias, name in checkpoint.state["tied"].items()}

@@ -16,7 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from ds_toolkit.checkpoints.model import adapter_files, read_back
 from ds_toolkit.checkpoints.output_folder import ADAPTER_CONFIG, CONFIG, PROCESSOR_FILES
 from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint
-from ds_toolkit.checkpoints.tensor_files import TensorSpec, sync, write_tensor_dict, write_tensors
+from ds_toolkit.checkpoints.tensor_files import TensorSpec, as_safetensors, sync, write_file, write_tensor_dict
 from ds_toolkit.compat.patching import patched
 from ds_toolkit.models.heads import is_classifier
 from ds_toolkit.models.inspect.fp32_tensors import kept_in_fp32
@@ -25,6 +25,7 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.stored import cross_encoder, sentence
 from ds_toolkit.models.stored.files import find_file
 from ds_toolkit.tokenize.prompt_format import save_as_served
+from ds_toolkit.utils.urls import copy_file
 
 _INDEX = "model.safetensors.index.json"
 _FILE_BYTES = 5 * 10**9
@@ -169,7 +170,7 @@ def _write_body(
     weight_map: dict[str, str] = {}
     for number, (members, stored) in enumerate(files, 1):
         name = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
-        write_tensors(folder / name, stored, tensors(members))
+        write_file(folder / name, as_safetensors(stored, tensors(members)))
         weight_map |= dict.fromkeys(stored, name)
     if len(files) > 1:
         size = sum(spec.nbytes for _, stored in files for spec in stored.values())
@@ -191,8 +192,7 @@ def unpack(checkpoint: Checkpoint, model: Any, folder: Path, dtype: torch.dtype 
     """
     dtype = dtype or DTYPES[checkpoint.state["written_by"]["precision"]]
     for name in checkpoint.description:
-        (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(checkpoint.path / name, folder / name)
+        copy_file(checkpoint.path / str(name), folder / name)
     if not is_adapter(model):
         specs = {name: kinds[WEIGHT] for name, kinds in checkpoint.tensor_specs.items()}
         write_weights(folder, model, specs, checkpoint.read, dtype, checkpoint.state["tied"])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ds_toolkit.data.images import SUFFIXES as IMAGE_SUFFIXES
 from ds_toolkit.data.records import Reading
 from ds_toolkit.errors import UserError
-from ds_toolkit.utils.files import COMPRESSIONS, existing_paths, expanded
+from ds_toolkit.utils.files import COMPRESSIONS, existing_paths, local_copy
 from ds_toolkit.utils.notices import notify
 from ds_toolkit.utils.text import first_few
 
@@ -183,7 +183,7 @@ def _files_of_split(folder: Path, flag: str, split: str | None, reading: Reading
 
 def find_splits(name: str, reading: Reading) -> dict[str, list[DataFile]]:
     """Return the data files of --data_dir, by the split that their paths name."""
-    folder, languages = expanded(name), reading.languages
+    folder, languages = local_copy(name), reading.languages
     # The key "" collects the files that are not named after one split.
     by_split: dict[str, list[Path]] = {}
     for path in _without_markdown(_candidate_files(folder), "--data_dir", reading):

@@ -21,7 +21,7 @@ from ds_toolkit.data.formats.tables import Table
 from ds_toolkit.data.records import Reading, Record, Source
 from ds_toolkit.data.sources.locate import TEXTS, DataFile, find_files, find_splits, is_saved_dataset
 from ds_toolkit.errors import UserError, first_line
-from ds_toolkit.utils.files import checksum, expanded, explaining_unreadable
+from ds_toolkit.utils.files import checksum, explaining_unreadable, local_copy
 from ds_toolkit.utils.notices import notify
 
 Scan = Callable[[], Iterator[Record]]
@@ -33,7 +33,7 @@ _GLANCED_LINES = 200
 
 def file_source(name: str, flag: str, reading: Reading | None = None, split: str | None = None) -> Source:
     reading = reading or Reading()
-    if is_saved_dataset(expanded(name)):
+    if is_saved_dataset(local_copy(name)):
         splits = dataset_sources(name, None, reading)
         if len(splits) > 1 and split not in splits:
             raise UserError(f"{flag}: {name} has the splits {', '.join(splits)}. Name one of their folders.")
@@ -42,7 +42,7 @@ def file_source(name: str, flag: str, reading: Reading | None = None, split: str
 
 
 def folder_sources(name: str, reading: Reading) -> dict[str, Source]:
-    if is_saved_dataset(expanded(name)):
+    if is_saved_dataset(local_copy(name)):
         return dataset_sources(name, None, reading)
     return {split: _files_source(files, name, reading) for split, files in find_splits(name, reading).items()}
 
@@ -126,7 +126,7 @@ def dataset_sources(
     `named` overrides which rows are used for "train", "validation" or "test". Its values are split names or slices,
     such as "train[:20%]".
     """
-    path = expanded(name)
+    path = local_copy(name)
     try:
         loaded = (
             datasets.load_from_disk(str(path)) if is_saved_dataset(path) else datasets.load_dataset(name, configuration)

@@ -78,7 +78,7 @@ class ProductCall(NamedTuple):
         return _by_token(query_grad, count), key_grad.transpose(0, 1)[:length], value_grad.transpose(0, 1)[:length]
 
     def _mask_for(self, query: Tensor) -> Tensor:
-        """Return the mask for the result of `_by_key_head`. It hides padding keys, and a padding query sees all keys."""
+        """Return the mask for a result of `_by_key_head`. It hides padding keys. A padding query sees all keys."""
         queries, keys = self.mask.shape
         mask = pad(pad(self.mask, (0, -keys % _KEY_MULTIPLE), value=-torch.inf), (0, 0, 0, -queries % _QUERY_MULTIPLE))
         return mask.repeat_interleave(query.shape[1] // len(mask), dim=0)
@@ -92,7 +92,8 @@ def _by_key_head(states: Tensor, heads: int) -> Tensor:
 
 def _by_token(states: Tensor, count: int) -> Tensor:
     """Undo `_by_key_head`, for `count` tokens."""
-    return states.unflatten(1, (count + -count % _QUERY_MULTIPLE, -1))[:, :count].transpose(0, 1).flatten(1, 2)
+    grouped = torch.unflatten(states, 1, (count + -count % _QUERY_MULTIPLE, -1))
+    return grouped[:, :count].transpose(0, 1).flatten(1, 2)
 
 
 def _padded_keys(states: Tensor) -> Tensor:

@@ -8,16 +8,16 @@ fp32 master weights and optimizer state among the ranks.
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ds_toolkit.checkpoints.pieces import Piece, Window, write_pieces
-from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint, Files, shard_name
+from ds_toolkit.checkpoints.pieces import Piece, Window, shard_file
+from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint
+from ds_toolkit.checkpoints.tensor_files import FileData
+from ds_toolkit.checkpoints.writing import Catalogue
 from ds_toolkit.compat.deepspeed.autoep import is_expert_shard
 from ds_toolkit.compat.deepspeed.native_ops import catch_up_cpu_adam
 from ds_toolkit.compat.deepspeed.shards import OptimizerShard, autotp_slice
@@ -27,16 +27,6 @@ from ds_toolkit.errors import ToolkitError, UserError
 from ds_toolkit.models.load.build import is_adapter
 from ds_toolkit.models.stored.adapter_state import adapter_tensors
 from ds_toolkit.train.engine.rank_model import RankModel
-
-
-@dataclass
-class Catalogue:
-    """Lists the tensors and the optimizer's scalars that one rank wrote to a checkpoint, by parameter name."""
-
-    # For each kind of tensor, such as the weight or one of Adam's moments: its whole shape and its dtype.
-    tensors: dict[str, dict[str, tuple[tuple[int, ...], str]]] = field(default_factory=dict)
-    # The optimizer's scalars, such as its step count.
-    scalars: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
 class _Held(NamedTuple):
@@ -138,7 +128,7 @@ class RankTensors:
         return {key for key, (name, _, window) in self.held.items() if own[name, window] == writers[name, window]}
 
     def share_out_writing(self) -> None:
-        """Prepare for `write`: decide which rank writes each tensor, and gather the frozen tensors that ZeRO-3 shards.
+        """Decide which rank writes each tensor, and gather the frozen tensors that ZeRO-3 shards.
 
         All ranks call this together.
         """
@@ -151,25 +141,19 @@ class RankTensors:
                         values = tensor.detach().to("cpu", copy=True) if is_sharded(tensor) else tensor.detach()
                         self._untrained += window.pieces(f"{WEIGHT}/{name}", values.reshape(-1))
 
-    def write(self, folder: Path, with_optimizer: bool) -> tuple[Files, Catalogue]:
-        """Write into `folder` the tensors that `share_out_writing` has assigned to this rank.
+    def shard_files(self, with_optimizer: bool, catalogue: Catalogue) -> Iterator[FileData]:
+        """Yield the files of the tensors that `share_out_writing` gave to this rank, and list them in `catalogue`.
 
-        Return the files that were written, and a `Catalogue` of the tensors in them.
+        A file refers to the live tensors. With NVMe offloading, it must be read before the next one is asked for.
         """
-        catalogue, files = Catalogue(), Files()
         for key, (name, tensor, window) in self.held.items():
             if key in self._written and not tensor.requires_grad:
                 catalogue.tensors[name] = {WEIGHT: (window.whole_shape, _dtype_name(tensor))}
-
-        def write(pieces: list[Piece]) -> None:
-            if pieces:
-                name = shard_name(self.job.world.rank, len(files))
-                files[name] = write_pieces(folder / name, pieces)
-
         for shards in self.state.optimizer_shards(for_writing=False):
-            write([piece for shard in shards for piece in self._pieces(shard, with_optimizer, catalogue)])
-        write(self._untrained)
-        return files, catalogue
+            if pieces := [piece for shard in shards for piece in self._pieces(shard, with_optimizer, catalogue)]:
+                yield shard_file(pieces)
+        if self._untrained:
+            yield shard_file(self._untrained)
 
     def _pieces(self, shard: OptimizerShard, with_optimizer: bool, catalogue: Catalogue) -> Iterator[Piece]:
         state = shard.optimizer.state.get(shard.master, {}) if with_optimizer else {}

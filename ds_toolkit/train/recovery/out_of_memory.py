@@ -10,7 +10,6 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,8 @@ import numpy as np
 from ds_toolkit.batching.steps import plan_step
 from ds_toolkit.checkpoints import folders
 from ds_toolkit.checkpoints.output_folder import RECOVERIES
-from ds_toolkit.checkpoints.store import Checkpoint, is_checkpoint
+from ds_toolkit.checkpoints.storage import Storage
+from ds_toolkit.checkpoints.store import Checkpoint, writing
 from ds_toolkit.compat.deepspeed import native_ops
 from ds_toolkit.config.flag_words import flag_words
 from ds_toolkit.config.parallelism import with_split
@@ -61,8 +61,8 @@ class Recovery:
     The changes are saved in the output folder, so that restarted ranks use them too.
     """
 
-    def __init__(self, settings: Settings, folder: Path) -> None:
-        self.folder, self.path = folder, folder / RECOVERIES
+    def __init__(self, settings: Settings, storage: Storage) -> None:
+        self.storage, self.path = storage, storage.root / RECOVERIES
         self.may_shard = settings.strategy == "auto"
         self.may_split = self.may_shard and settings.sequence_parallel is None
         # Without --auto_find_batch_size, recovery is on if the planner chooses the micro-batch size. If the user has
@@ -138,9 +138,9 @@ class Recovery:
             self._record(changes, restarts=False)
             trainer.rank_model.job = self._changed(self._job, changes)
             return
-        if self._steps_done > self._job.steps_done and not _is_resumable(
-            folders.path_of(self.folder, self._steps_done)
-        ):
+        trainer.checkpointer.wait()
+        saved = Checkpoint(folders.path_of(self.storage.root, self._steps_done))
+        if self._steps_done > self._job.steps_done and (saved.damage() or not saved.state["resumable"]):
             trainer.checkpointer.save(with_optimizer=True)
         raise self._restart_error(changes)
 
@@ -171,11 +171,11 @@ class Recovery:
         self._record(changes, restarts=True)
         if restart.may_restart():
             return restart.RestartError(
-                f"{self._what_happened()}. Restarting with {self._describe(changes)}", self.folder
+                f"{self._what_happened()}. Restarting with {self._describe(changes)}", self.storage.local
             )
         return OutOfMemoryError(
             f"{self._what_happened()}. Go on with the same command and --resume_from_checkpoint latest --output_dir "
-            f"{shlex.quote(str(self.folder))}, which will take {self._describe(changes)}"
+            f"{shlex.quote(str(self.storage.root))}, which will take {self._describe(changes)}"
         )
 
     @property
@@ -310,9 +310,11 @@ class Recovery:
         entry = {"step": self._steps_done, "phase": self._phase, "rank": job.world.rank, "restarted": restarts}
         self.entries.append(entry | {"changes": changes})
         # Several ranks may fail at once. Each writes the list with its own new entry, and the last write wins.
-        temporary = self.path.with_suffix(f".{job.world.rank}")
-        write_json(temporary, self.entries)
-        temporary.replace(self.path)
+        temporary = (self.storage.local / RECOVERIES).with_suffix(f".{job.world.rank}.partial")
+        with writing(RECOVERIES, self.storage.root):
+            write_json(temporary, self.entries)
+            temporary.replace(self.storage.local / RECOVERIES)
+            self.storage.push()
 
     def _what_would_fit(self) -> str:
         job, advice = self._job, "`ds-toolkit plan` with the same flags lists what would fit, such as --lora_rank."
@@ -326,10 +328,6 @@ class Recovery:
         elif self._longest_predicted:
             text += f" --max_length {self._longest_predicted} is predicted to fit."
         return f"{text} {advice}"
-
-
-def _is_resumable(path: Path) -> bool:
-    return is_checkpoint(path) and bool(Checkpoint(path).state["resumable"])
 
 
 def _is_accepted(job: Job, strategy: Strategy, values: Changes) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from pathlib import Path
 from typing import NamedTuple
 
 from transformers import TrainingArguments
@@ -13,6 +14,7 @@ from ds_toolkit.models.census import census
 from ds_toolkit.models.load.build import is_adapter
 from ds_toolkit.train.saving.checkpointer import Checkpointer
 from ds_toolkit.utils import words
+from ds_toolkit.utils.notices import notify
 
 _FP32_BYTES = 4
 
@@ -28,6 +30,9 @@ class DiskPlan(NamedTuple):
     checkpoint_bytes: int
     # The final model, plus any temporary copy of the weights that is needed to save it.
     model_bytes: int
+    # Whether --save_minutes may add a checkpoint, which the next one replaces.
+    saves_by_clock: bool = False
+    final_model_bytes: int = 0
 
     @property
     def kept(self) -> int:
@@ -43,8 +48,12 @@ class DiskPlan(NamedTuple):
         more than --save_total_limit.
         """
         while_saving = max(1, min(self.saves, self.kept + 1 - self.existing)) if self.saves else 0
-        at_the_end = (self.kept - self.existing) * self.checkpoint_bytes + self.model_bytes
-        return max(while_saving * self.checkpoint_bytes, at_the_end)
+        added = self.kept - self.existing
+        if self.saves_by_clock:
+            # The newest checkpoint is written while the clock's still exists. Without others, the clock's stays.
+            added = added if self.saves else 1
+            while_saving = max(while_saving, added + 1)
+        return max(while_saving * self.checkpoint_bytes, added * self.checkpoint_bytes + self.model_bytes)
 
 
 def require_disk_space(checkpointer: Checkpointer, arguments: TrainingArguments, saves_model: bool = True) -> str:
@@ -52,10 +61,16 @@ def require_disk_space(checkpointer: Checkpointer, arguments: TrainingArguments,
 
     Otherwise return a short text that says how much space they need. All ranks call this together.
     """
-    folder = checkpointer.folder
+    folder, clock = checkpointer.storage.local, checkpointer.clock
 
     def check() -> str:
         plan, disk = _plan(checkpointer, arguments, saves_model), shutil.disk_usage(folder)
+        if checkpointer.storage.root != folder:
+            return _check_object_store(plan, folder, disk.free)
+        is_clock_given = checkpointer.model.job.settings.save_minutes is not None
+        if plan._replace(saves_by_clock=False).needed_bytes <= disk.free < plan.needed_bytes and not is_clock_given:
+            notify(f"{folder} has no room for one more checkpoint, so the run does not save by the clock.")
+            plan, clock.minutes = plan._replace(saves_by_clock=False), 0
         checkpoints = f"{words.counted(plan.kept, 'checkpoint')} of {words.size(plan.checkpoint_bytes)}"
         contents = " and ".join(name for name, has in ((checkpoints, plan.kept), ("the model", saves_model)) if has)
         need = f"up to {words.size(plan.needed_bytes)} for {contents}"
@@ -67,7 +82,19 @@ def require_disk_space(checkpointer: Checkpointer, arguments: TrainingArguments,
             raise UserError(f"This run needs {need}, and {folder} has {words.size(disk.free)} free. {remedy}")
         return f"{need}; {words.size(disk.free)} free"
 
-    return checkpointer.model.job.world.on_main(check)
+    text, clock.minutes = checkpointer.model.job.world.on_main(lambda: (check(), clock.minutes))
+    return text
+
+
+def _check_object_store(plan: DiskPlan, local: Path, free: int) -> str:
+    """Checkpoints go to the store directly, but rank 0 puts the final model together in its local folder."""
+    if plan.final_model_bytes > free:
+        raise UserError(
+            f"The final model needs {words.size(plan.final_model_bytes)} in {local} before it is uploaded, and "
+            f"{words.size(free)} are free. Make room, or set TMPDIR to a folder on a larger disk."
+        )
+    in_store, staged = words.size(plan.needed_bytes), words.size(plan.final_model_bytes)
+    return f"up to {in_store} in the store, and {staged} in {local.parents[1]}"
 
 
 def _remedy(plan: DiskPlan, free: int, keeps_best: bool) -> str:
@@ -103,10 +130,12 @@ def _plan(checkpointer: Checkpointer, arguments: TrainingArguments, saves_model:
     has_own_checkpoint = arguments.save_strategy in ("steps", "epoch") or arguments.load_best_model_at_end
     return DiskPlan(
         saves,
-        existing=len(folders.complete_steps_in(checkpointer.folder)),
+        existing=len(folders.complete_steps_in(checkpointer.storage.root)),
         limit=limit + _keeps_best(arguments) if limit > 0 else None,
         checkpoint_bytes=weights + optimizer,
         model_bytes=(model if saves_model else 0) + (0 if has_own_checkpoint else weights),
+        saves_by_clock=bool(checkpointer.clock.minutes),
+        final_model_bytes=model,
     )
 
 
