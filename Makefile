@@ -129,7 +129,7 @@ gpu-check: $(BUNDLE_VENV)/.installed
 	PYTHONPATH=benchmarks PATH='$(abspath $(BUNDLE_VENV))/bin:$(OWN_PATH)' python -m gpu_check $(FLAGS)
 endif
 
-soak: install
+soak: install seaweedfs
 	unshare --map-root-user --mount $(BIN)/python -m tests.soak $(FLAGS)
 
 # DATA is a folder with public files: see docs/results.md.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import time
 from contextlib import suppress
@@ -12,6 +13,7 @@ import psutil
 
 from ds_toolkit.distributed.world import World
 from ds_toolkit.utils.files import write_json
+from ds_toolkit.utils.notices import notify
 
 LAUNCHES = ".launches"
 
@@ -51,9 +53,27 @@ def torchrun_agents(world: World) -> set[str]:
 
     torchrun's own restart count cannot show a restart, because it misses those caused by a machine joining or leaving.
     """
-    agent_id = ""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        parents = psutil.Process().parents()
-        agent = next((parent for parent in parents if parent.name() in ("pt_elastic", "torchrun")), parents[0])
-        agent_id = f"{socket.gethostname()}/{agent.pid}/{agent.create_time():.0f}"
-    return set(world.gather(agent_id)) - {""}
+    agent = _agent()
+    return set(world.gather(f"{socket.gethostname()}/{agent.pid}/{agent.create_time():.0f}" if agent else "")) - {""}
+
+
+def note_shared_store(world: World) -> None:
+    """Warn of a torchrun with a range of machines that would hang when they change. All ranks call this.
+
+    By default, each agent remembers where the first round's rank 0 had its store, and sends later ranks there too.
+    """
+    agent = _agent()
+    command = " ".join([*agent.cmdline(), "nnodes", os.environ.get("PET_NNODES", "")]) if agent else ""
+    is_elastic = re.search(r"nnodes[ =]\d+:\d+", command)
+    if world.maximum(bool(is_elastic) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"):
+        notify(
+            "torchrun will hang when a machine joins. To prevent that, start it with "
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 on every machine."
+        )
+
+
+def _agent() -> psutil.Process | None:
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    parents = psutil.Process().parents()
+    return next((parent for parent in parents if parent.name() in ("pt_elastic", "torchrun")), parents[0])

@@ -16,7 +16,7 @@ from ds_toolkit.checkpoints.pieces import PieceReader, Window
 from ds_toolkit.checkpoints.tensor_files import Fingerprint, TensorSpec, fingerprint
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import ToolkitError, UserError, converting_io_errors, explaining_os_errors, first_line
-from ds_toolkit.utils.urls import CHECK_ACCESS, Location, copy_file
+from ds_toolkit.utils.urls import CHECK_ACCESS, Location, copy_file, read_whole
 
 FORMAT_VERSION = 1
 MANIFEST, STATE = "checkpoint.json", "state.json"
@@ -34,7 +34,7 @@ def is_checkpoint(name: str | Path) -> bool:
 def is_unfinished(path: Location) -> bool:
     """Return whether a folder in an object store has the files of a checkpoint that is being written or deleted."""
     with suppress(FileNotFoundError, ValueError):
-        return not isinstance(path, Path) and UNFINISHED in json.loads((path / MANIFEST).read_bytes())
+        return not isinstance(path, Path) and UNFINISHED in json.loads(read_whole(path / MANIFEST))
     return False
 
 
@@ -57,7 +57,7 @@ class Checkpoint:
     @cached_property
     def files(self) -> Files:
         """The size and checksum of each of the checkpoint's files, as listed in checkpoint.json."""
-        manifest = json.loads((self.path / MANIFEST).read_text())
+        manifest = json.loads(read_whole(self.path / MANIFEST))
         if manifest["format_version"] > FORMAT_VERSION:
             raise UserError(f"{self.path} was written by a newer ds_toolkit. Upgrade to read it.")
         files: Files = manifest["files"]

@@ -78,6 +78,11 @@ def _glob(files: Any, pattern: str, parent: str) -> list[str]:
     return sorted({*filter(re.compile(glob_translate(pattern)).match, listed)} - {parent})
 
 
+def read_whole(location: Location) -> bytes:
+    """Read a file in one request. `UPath.read_bytes` takes two, and fails if the object is replaced in between."""
+    return location.read_bytes() if isinstance(location, Path) else bytes(location.fs.cat_file(location.path))
+
+
 def read_range(location: Location, start: int, stop: int) -> bytes:
     if not isinstance(location, Path):
         return bytes(location.fs.cat_file(location.path, start=start, end=stop))

@@ -58,6 +58,13 @@ def test_a_second_run_is_refused_and_a_dead_runs_lease_expires(launch, bucket, m
     assert folders.steps_in(dead.root) == [1]
 
 
+def test_the_lease_can_be_confirmed_while_it_is_renewed(launch, monkeypatch):
+    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0)
+    storage = launch()
+    for step in (1, 2, 3):
+        assert not save(storage, step, step).find_damage(WORLD)
+
+
 def test_of_runs_that_start_at_once_only_one_gets_the_lease(launch, monkeypatch):
     monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.05)
     with ThreadPoolExecutor(4) as pool:

@@ -12,8 +12,9 @@ from functools import partial
 import pytest
 
 from ds_toolkit.distributed import watchdog
+from ds_toolkit.distributed.launch import free_port
 from tests.support import fault_injection, object_store, reference, tiny
-from tests.support.ranks import ROOT, flags, read_json, read_lines, started, toolkit
+from tests.support.ranks import ROOT, flags, read_json, read_lines, shell, started, toolkit
 
 pytestmark = pytest.mark.slow
 
@@ -50,6 +51,15 @@ def _silent_in_step_2(rank, seconds):
 def test_a_silent_rank_is_named_and_the_run_goes_on_when_it_wakes(rank, job):
     result = toolkit("train", ranks=2, inject=partial(_silent_in_step_2, rank, 5), **job()[0]).succeeded()
     assert result.err.count("has been silent") == 1 and f"note: Rank {rank} on" in result.err
+
+
+@pytest.mark.exhaustive
+def test_an_elastic_torchrun_that_would_hang_is_warned_of(job):
+    launcher = (
+        f"torchrun --nnodes 1:2 --rdzv_backend c10d --rdzv_endpoint 127.0.0.1:{free_port()} --local_addr 127.0.0.1"
+    )
+    words = [*launcher.split(), "--rdzv_conf", "last_call_timeout=1", "train.py", *flags(**job()[0])]
+    assert "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1" in shell(*words).succeeded().out
 
 
 @pytest.fixture
@@ -108,6 +118,7 @@ def test_each_host_goes_and_comes_back_and_the_model_is_the_same(network, job, t
                 *flags(**values | {"output_dir": url}),
             ]
             own = {"TMPDIR": str(disk), "HF_DATASETS_CACHE": str(disk), "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+            own["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
             logged = ["sh", "-c", f'exec "$@" >> {tmp_path / host}.log 2>&1', "sh"]
             return stack.enter_context(started(*logged, *network[host], *words, cwd=disk, environment=access | own))
 
@@ -146,4 +157,4 @@ def test_each_host_goes_and_comes_back_and_the_model_is_the_same(network, job, t
     assert [line["step"] for line in read_lines(found / "metrics.jsonl")] == [*range(1, STEPS + 1)]
     distance = reference.distance(*(reference.weights(tiny.load(folder)) for folder in (found, expected)))
     print(distance, read_json(found / "run.json")["goodput"])
-    assert distance < 1e-4 and read_json(found / "run.json")["goodput"]["launches"] >= 7
+    assert distance < 1e-4 and read_json(found / "run.json")["goodput"]["launches"] == 7

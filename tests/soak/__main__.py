@@ -13,7 +13,7 @@ from pathlib import Path
 
 import transformers
 
-from tests.soak import sweeps
+from tests.soak import store, sweeps
 from tests.soak.faults import KINDS, PHASES
 from tests.soak.runs import STEPS, WORKLOADS, Run, phases_of
 
@@ -47,6 +47,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--sweep_faults", type=int, default=12, help="how often a sweep is stopped, besides")
+    parser.add_argument("--store_faults", type=int, default=700, help="faults on the way to an object store, besides")
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     chance, distances = random.Random(options.seed), {}
@@ -65,6 +66,10 @@ def main():
             sweep = sweeps.Sweep(Path(scratch), chance)
             sweep.suffer(islice(cycle(sweeps.KINDS), options.sweep_faults))
             distances["sweep"] = sweep.distances
+        if options.store_faults:
+            (Path(scratch) / "remote").mkdir()
+            in_store, distances["store"] = store.soak(Path(scratch) / "remote", options.store_faults, chance)
+            print(f"With an object store: {', '.join(f'{kind} {number}' for kind, number in in_store.items())}.\n")
     counts = Counter(cell[1:] for cell in planned)
     print(f"| Phase | {' | '.join(KINDS)} |\n|---|{'--:|' * len(KINDS)}")
     for phase in PHASES:

@@ -93,10 +93,10 @@ def inject(fault, notes):
     """Set up the fault, if there is one, and note in the folder how long each phase takes."""
     rank = int(os.environ.get("RANK", 0))
     for phase, (owner, *names) in PHASES.items():
-        _watch(phase, owner, names[0], names[-1], fault if fault and fault.rank == rank else None, notes)
+        watch(phase, owner, names[0], names[-1], fault if fault and fault.rank == rank else None, notes)
 
 
-def _watch(phase, owner, first, last, fault, notes):
+def watch(phase, owner, first, last, fault, notes):
     starts, triggers = [], []
 
     def beginning(*arguments, **options):

@@ -130,7 +130,7 @@ def next_checkpoint_by(ranks, url):
     """Wait for a new checkpoint that this many ranks have written, and return its step."""
     import s3fs
 
-    files, deadline = s3fs.S3FileSystem(use_listings_cache=False), time.monotonic() + 240
+    files, deadline = s3fs.S3FileSystem(use_listings_cache=False), time.monotonic() + 150
     earlier = set(files.glob(f"{url}/checkpoint-*/state.json"))
     while time.monotonic() < deadline:
         for name in set(files.glob(f"{url}/checkpoint-*/state.json")) - earlier:

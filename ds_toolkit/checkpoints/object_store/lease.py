@@ -21,6 +21,7 @@ from ds_toolkit.checkpoints.output_folder import CHOOSE_ANOTHER
 from ds_toolkit.checkpoints.tensor_files import FileData
 from ds_toolkit.errors import ToolkitError, UserError
 from ds_toolkit.utils.notices import notify
+from ds_toolkit.utils.urls import read_whole
 
 LEASE = ".lease"
 RENEWAL_SECONDS, EXPIRY_SECONDS = 5.0, 30.0
@@ -115,6 +116,6 @@ class Lease:
 
     def _read(self) -> dict[str, Any]:
         try:
-            return dict(json.loads((self.folder / LEASE).read_bytes()))
+            return dict(json.loads(read_whole(self.folder / LEASE)))
         except FileNotFoundError:
             return {}
