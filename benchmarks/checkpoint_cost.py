@@ -72,7 +72,9 @@ def on_each_rank(config: str, scratch: str) -> dict[str, Any]:
             "save": lambda: saver.save(with_optimizer=True),
             "verify and load": lambda: saver.restore(folders.open_verified(path, world)),
         }
-        by_rank = {name: world.gather(pause_for_save()) for name in ("first pause", "later pause")}
+        saver.prepare_background(with_optimizer=True)
+        saver.wait()
+        by_rank = {"pause": world.gather(pause_for_save())}
         by_rank |= {name: world.gather(cost(work)) for name, work in tasks.items()}
         return {
             "parameters": census(trainer.network).total,

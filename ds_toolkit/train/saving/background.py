@@ -1,5 +1,6 @@
 """Write a checkpoint in a thread, from a copy in host memory, while training goes on."""
 
+import ctypes
 import mmap
 import threading
 from collections.abc import Callable
@@ -18,22 +19,31 @@ MEMORY_SHARE = 0.5
 
 
 class BackgroundSaver:
-    """Runs at most one save at a time. All ranks call `copy`, `start` and `wait` together."""
+    """Runs at most one save at a time. All ranks call each method together."""
 
     def __init__(self, world: World) -> None:
         self._world = world
         # It is kept for the next save, because filling new pages takes several times as long as the copy.
         self._memory = memoryview(b"")
+        # It is the same on all ranks, even if one has nothing to write.
+        self.has_memory = False
         self._thread: threading.Thread | None = None
         # The error of the save that `wait` has not yet collected. The ranks learn of it at different times.
         self.failure: Exception | None = None
 
-    def copy(self, files: list[FileData]) -> list[FileData] | None:
-        """Copy the files' bytes to host memory, and return the copies. Return None if any rank lacks the room."""
-        size = sum(file.size for file in files)
+    def reserve(self, size: int) -> None:
+        """Get the memory for a copy of this size ready in a thread, so that the first save need not wait for it."""
+        if self._allocate(size) and size:
+            first_byte = ctypes.c_char.from_buffer(self._memory)
+            # ctypes lets other threads run meanwhile.
+            self._thread = threading.Thread(target=ctypes.memset, args=[ctypes.byref(first_byte), 0, size], daemon=True)
+            self._thread.start()
+
+    def _allocate(self, size: int) -> bool:
+        """Make sure that the memory has this size. Return false on all ranks if any rank lacks the room."""
         needed = size * self._world.local_size if size > len(self._memory) else 0
         if self._world.maximum(needed > MEMORY_SHARE * hardware.free_host_bytes()):
-            return None
+            return False
         if needed:
             pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
             # A forked child, such as a dataloader's worker, would otherwise keep a second copy.
@@ -42,6 +52,13 @@ class BackgroundSaver:
             with suppress(OSError):
                 pages.madvise(mmap.MADV_HUGEPAGE)
             self._memory = memoryview(pages)
+        self.has_memory = True
+        return True
+
+    def copy(self, files: list[FileData]) -> list[FileData] | None:
+        """Copy the files' bytes to host memory, and return the copies. Return None if any rank lacks the room."""
+        if not self._allocate(sum(file.size for file in files)):
+            return None
         copies, end = [], 0
         for file in files:
             for chunk in file.chunks:

@@ -25,6 +25,7 @@ from ds_toolkit.train.engine.tensors import RankTensors
 from ds_toolkit.train.goodput import Goodput
 from ds_toolkit.train.saving.background import BackgroundSaver
 from ds_toolkit.train.saving.clock import SaveClock, minutes_between_saves
+from ds_toolkit.train.step.meter import WARM_UP_STEPS
 from ds_toolkit.train.step.progress import Progress
 from ds_toolkit.train.step.stopping import CollectiveCallback
 from ds_toolkit.utils import hardware
@@ -50,6 +51,24 @@ class Checkpointer(CollectiveCallback):
         self._background = BackgroundSaver(model.job.world)
         # The step of the newest checkpoint, if only the clock asked for it. The next checkpoint replaces it.
         self._clock_step: int | None = None
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        if state.global_step == self.model.job.steps_done + WARM_UP_STEPS + 1 and not self.is_read_on_save:
+            by_steps = args.save_strategy == "steps" and state.save_steps < state.max_steps
+            if by_steps or (args.save_strategy == "epoch" and state.num_train_epochs > 1):
+                self.prepare_background(not args.save_only_model)
+
+    def prepare_background(self, with_optimizer: bool) -> None:
+        """Reserve the host memory for background saves, unless a save has already done so."""
+        if self._can_copy and not self._background.has_memory:
+            tensors = RankTensors(self.model)
+            tensors.share_out_writing()
+            self._background.reserve(sum(file.size for file in tensors.shard_files(with_optimizer, Catalogue())))
+
+    @property
+    def _can_copy(self) -> bool:
+        # An adapter is small, and peft needs the model to write it. State is on NVMe because the host has no room.
+        return not (is_adapter(self.model.network) or self.model.job.strategy.uses_nvme)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.save(not args.save_only_model, in_background=not (control.should_training_stop or self.is_read_on_save))
@@ -87,8 +106,7 @@ class Checkpointer(CollectiveCallback):
         self.clock.save_started()
         with self.goodput.timing("saving"), signals.saving:
             contents = self._contents(with_optimizer, by_clock)
-            # An adapter is small, and peft needs the model to write it. State is on NVMe because the host has no room.
-            may_copy = in_background and not (is_adapter(self.model.network) or job.strategy.uses_nvme)
+            may_copy = in_background and self._can_copy
             if may_copy:
                 contents = contents._replace(shards=[*contents.shards])
             if may_copy and (copied := self._copied(contents)):
