@@ -222,7 +222,9 @@ def test_the_manual_shows_each_recorded_job_beside_its_fastest_peer():
     arms = [row for path in files for row in table_rows(path) if row[5].isdigit()]
     recorded = []
     for ours in (row for row in arms if row[2] == "toolkit"):
-        peer = max((row for row in arms if row[:2] == ours[:2] and row[2] in tools), key=lambda row: int(row[5]))
+        if not (peers := [row for row in arms if row[:2] == ours[:2] and row[2] in tools]):
+            continue
+        peer = max(peers, key=lambda row: int(row[5]))
         # Tokens per second, the process's memory and the tensors' memory.
         recorded.append([tools[peer[2]], *(arm[column] for column in (5, 7, 8) for arm in (peer, ours))])
     rows = [row for row in table_rows(ROOT / "docs" / "comparison.md") if row[1] in tools.values()]

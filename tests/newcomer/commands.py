@@ -14,6 +14,8 @@ LEFT_OUT = {
     "llama.cpp": "needs llama.cpp",
     "llama-server ": "is a server",
     "ollama create": "needs Ollama",
+    "s3://": "needs an object store",
+    "TCPStore": "is a server",
     "--server": "needs a server",
     "lm_eval": "needs a public dataset",
     "Qwen/": "needs eight GPUs",
