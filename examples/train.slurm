@@ -7,8 +7,9 @@
 #SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=8
 #SBATCH --time=04:00:00
-# Five minutes before the limit, the ranks get SIGTERM: they finish their step and save.
-#SBATCH --signal=TERM@300
+# Five minutes before the limit, the ranks get SIGUSR1: they finish their step and save. After SIGTERM, srun would take
+# the step for cancelled, and wait only half a minute.
+#SBATCH --signal=USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -uo pipefail
@@ -22,8 +23,8 @@ srun python train.py --deepspeed ds_configs/zero3.json --global_batch_size 128 \
     --output_dir "runs/job-$SLURM_JOB_ID" --resume_from_checkpoint latest --save_total_limit 2 "$@"
 status=$?
 
-# 143 is a run that was stopped by SIGTERM, and has more to do.
-if [ "$status" = 143 ]; then
+# 138 is a run that was stopped by SIGUSR1, and has more to do.
+if [ "$status" = 138 ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -72,7 +72,7 @@ def test_a_job_saves_before_its_time_limit_and_goes_on_after_its_requeue(job, tm
         commands = (["slurmctld", "-D"], ["slurmd", "-D", "-N", "localhost"])
         daemons = [stack.enter_context(started(*inside, *words, environment=variables)) for words in commands]
         values = {name: job()[0][name] for name in ("model_name_or_path", "train_file", "logging_steps")}
-        request = "--nodes=1 --ntasks-per-node=2 --gpus-per-node=0 --cpus-per-task=1 --time=2 --signal=TERM@60"
+        request = "--nodes=1 --ntasks-per-node=2 --gpus-per-node=0 --cpus-per-task=1 --time=2 --signal=USR1@60"
         script = [ROOT / "examples" / "train.slurm", *flags(**values, max_steps=10**6, use_cpu=True)]
         run(*inside, "sbatch", *request.split(), *script)
         stack.callback(run, *inside, "scancel", "--signal=KILL", "--full", 1)
@@ -80,10 +80,11 @@ def test_a_job_saves_before_its_time_limit_and_goes_on_after_its_requeue(job, tm
         while not (log.exists() and "loss" in log.read_text().partition("Resuming from")[2]):
             assert all(daemon.poll() is None for daemon in daemons), (tmp_path / "slurmd.log").read_text()
             assert time.monotonic() - began < (240 if log.exists() else 20)
-            assert not log.exists() or "error: " not in log.read_text().partition("stopped: ")[0], log.read_text()
+            assert not log.exists() or "\nerror: " not in log.read_text(), log.read_text()
             time.sleep(1)
 
     shown = log.read_text()
+    assert "Job step aborted" not in shown.partition("Resuming from")[0]
     saved = int(shown.partition("stopped: at step ")[2].partition(".")[0])
     assert f"Resuming from runs/job-1/checkpoint-{saved}, written under zero3 on 2 ranks" in shown
     steps = [line["step"] for line in read_lines(tmp_path / "runs" / "job-1" / "metrics.jsonl")]
