@@ -3,10 +3,11 @@
 import getpass
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -58,6 +59,12 @@ def test_a_job_saves_before_its_time_limit_and_goes_on_after_its_requeue(job, tm
     def run(*words):
         subprocess.run([*map(str, words)], cwd=tmp_path, env=os.environ | variables, check=True)
 
+    def end_all_inside():
+        # A job's processes are no children of the daemons. Only this test has put any into the namespace.
+        for pid in subprocess.check_output(["ip", "netns", "pids", namespace]).split():
+            with suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
+
     with ExitStack() as stack:
         run("ip", "netns", "add", namespace)
         stack.callback(run, "ip", "netns", "delete", namespace)
@@ -75,7 +82,7 @@ def test_a_job_saves_before_its_time_limit_and_goes_on_after_its_requeue(job, tm
         request = "--nodes=1 --ntasks-per-node=2 --gpus-per-node=0 --cpus-per-task=1 --time=2 --signal=USR1@60"
         script = [ROOT / "examples" / "train.slurm", *flags(**values, max_steps=10**6, use_cpu=True)]
         run(*inside, "sbatch", *request.split(), *script)
-        stack.callback(run, *inside, "scancel", "--signal=KILL", "--full", 1)
+        stack.callback(end_all_inside)
         began = time.monotonic()
         while not (log.exists() and "loss" in log.read_text().partition("Resuming from")[2]):
             assert all(daemon.poll() is None for daemon in daemons), (tmp_path / "slurmd.log").read_text()

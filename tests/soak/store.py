@@ -15,7 +15,7 @@ from tests.support import fault_injection, object_store, reference, tiny
 from tests.support.ranks import read_lines, toolkit, write_lines
 
 _LAYOUTS = [("single", 1), ("ddp", 2), ("zero2", 2), ("zero3", 2), ("zero3", 3), ("pipeline", 2)]
-_SPOILT_SHARE, _KILLS_IN_A_RUN = 0.25, 3
+_SPOILT_SHARE, _KILLS_IN_A_RUN = 0.4, 3
 
 
 def _inject(fault, notes):
