@@ -46,6 +46,7 @@ from ds_toolkit.tasks.parts.generated import note_unfinished
 from ds_toolkit.tasks.registry import task_class
 from ds_toolkit.tokenize.prompt_format import KEY
 from ds_toolkit.train.job import Beginning, Job
+from ds_toolkit.train.saving.clock import SaveClock, minutes_between_saves
 from ds_toolkit.train.saving.disk import require_disk_space
 
 # The keys of a model's config that a task may set.
@@ -189,6 +190,7 @@ class Session:
         for name in settings.forwarded.keys() & values.keys():
             setattr(trainer.args, name, values[name])
         self.world.on_main(lambda: folders.set_aside_later_checkpoints(trainer.checkpointer.storage, job.steps_done))
+        trainer.checkpointer.clock = SaveClock(minutes_between_saves(settings) if self.writes_files else 0)
         if self.writes_files:
             require_disk_space(trainer.checkpointer, trainer.args, saves_model=False)
         self._failure, is_main_thread = None, threading.current_thread() is threading.main_thread()

@@ -7,6 +7,7 @@ import glob
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -22,6 +23,9 @@ Location: TypeAlias = "Path | UPath"
 CHECK_ACCESS = "Check the URL, the network and your credentials."
 # A password before the host, or the query of a signed URL.
 _CREDENTIALS = re.compile(r"://[^/]*@|\?.*=")
+# Where the various stores put a file's checksum or time of change.
+_VERSION_KEYS = ("ETag", "etag", "mtime", "LastModified", "Last-Modified", "last_modified", "blob_id")
+_THIS_PROCESS = uuid.uuid4().hex
 
 
 def is_url(name: object) -> bool:
@@ -99,6 +103,12 @@ def copy_file(source: Location, target: Path) -> None:
         source.fs.get_file(source.path, str(target))
 
 
+def _version(details: dict[str, Any]) -> str:
+    """Return a text that changes when a file does. If the store offers none, the text is new in each process."""
+    marks = [details[key] for key in _VERSION_KEYS if details.get(key)]
+    return repr([details.get("size"), marks or _THIS_PROCESS])
+
+
 def download(url: str, cache: Path, is_wanted: Callable[[Path], bool] = lambda _: True) -> list[Path]:
     """Copy the file, the folder or the matches of the pattern `url` into the folder `cache`, and return the copies.
 
@@ -123,7 +133,7 @@ def download(url: str, cache: Path, is_wanted: Callable[[Path], bool] = lambda _
             return found
 
         versions = {
-            name: [details.get(key) for key in ("size", "ETag", "etag", "mtime", "LastModified")]
+            name: _version(details or files.info(name))
             for match, inside in listed.items()
             for name, details in inside.items()
             # Web consoles represent a folder as an empty object whose name ends in a slash.

@@ -156,6 +156,13 @@ def test_a_file_a_folder_and_a_pattern_are_downloaded_until_they_change(bucket):
         existing_paths(f"{bucket}/missing.jsonl", "--train_file")
 
 
+def test_a_changed_file_of_the_same_size_is_downloaded_again_from_any_store(tmp_path):
+    for stamp, text in enumerate(("old", "new"), 1):
+        (tmp_path / "rows.jsonl").write_text(text)
+        os.utime(tmp_path / "rows.jsonl", (stamp, stamp))
+        assert existing_paths(f"file://{tmp_path}/rows.jsonl", "--train_file")[0].read_text() == text
+
+
 @pytest.mark.exhaustive
 def test_a_listing_of_more_than_one_page(bucket):
     s3fs.S3FileSystem().pipe({f"{bucket}/checkpoint-{step}/checkpoint.json": b"{}" for step in range(1, 1101)})
