@@ -19,6 +19,7 @@ from ds_toolkit.compat.torch.gloo_interface import choose_gloo_interface
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.utils.notices import notify
 
+_BACKGROUND = "background"
 # Regular expressions for the starts of warnings that a user cannot act on.
 _HIDDEN_WARNINGS = (
     "fan_in_fan_out is set to",
@@ -73,13 +74,13 @@ def host_group() -> Any:
 
 def background_group() -> Any:
     """Return a second gloo group of all ranks, for a thread whose collectives run beside those of the main thread."""
-    return _gloo_group_for(dist.group.WORLD, "background")
+    return _gloo_group_for(dist.group.WORLD, _BACKGROUND)
 
 
 @cache
-def _gloo_group_for(_default_group: Any, _purpose: str) -> Any:
+def _gloo_group_for(_default_group: Any, purpose: str) -> Any:
     try:
-        return dist.new_group(backend="gloo")
+        return dist.new_group(backend="gloo", group_desc=purpose)
     except RuntimeError as error:
         raise UserError(
             f"The ranks cannot reach each other over gloo ({first_line(error)}). Set GLOO_SOCKET_IFNAME to the "
@@ -120,9 +121,9 @@ def _new_generation(store: dist.Store, rank: int, size: int, timeout: timedelta)
 
 
 def collectives_started() -> int:
-    """Return how many collectives this rank has started, over all its process groups."""
+    """Return how many collectives this rank has started, over all its process groups but the background's."""
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
-    return sum(group._get_sequence_number_for_group() for group in groups)
+    return sum(group._get_sequence_number_for_group() for group in groups if group.group_desc != _BACKGROUND)
 
 
 def drop_accelerate_settings() -> None:

@@ -127,10 +127,10 @@ def test_a_kill_or_a_full_disk_in_a_save_leaves_the_checkpoint_before(job):
     values |= {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1, "resume_from_checkpoint": "latest"}
     folder = values["output_dir"]
     assert toolkit("train", inject=partial(fault_injection.die_before_sealing, 4), **values).status == -9
-    assert entries(folder) == [".checkpoint-4.partial", ".lock", "checkpoint-2", "metrics.jsonl"]
+    assert entries(folder) == [".checkpoint-4.partial", ".launches", ".lock", "checkpoint-2", "metrics.jsonl"]
     full = partial(fault_injection.in_step, 3, 1, fault_injection.fill_the_disk)
     toolkit("train", ranks=2, strategy="zero3", inject=full, **values).refused("Cannot write a checkpoint", status=1)
-    assert entries(folder) == ["checkpoint-2", "metrics.jsonl"]
+    assert entries(folder) == [".launches", "checkpoint-2", "metrics.jsonl"]
     toolkit("train", **values).succeeded()
     reference.assert_same_training(folder, values["model_name_or_path"], rows)
 
