@@ -20,7 +20,7 @@ from ds_toolkit.checkpoints.tensor_files import FileData
 from ds_toolkit.checkpoints.writing import Catalogue, Contents, write_checkpoint
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed.world import World
-from ds_toolkit.errors import UserError
+from ds_toolkit.errors import UserError, converting_io_errors
 from ds_toolkit.utils.files import existing_paths, expanded
 from ds_toolkit.utils.urls import at_url
 from tests.support import object_store
@@ -113,6 +113,17 @@ def test_a_large_file_goes_up_in_parts_through_a_bad_network(bucket, store_port,
         objects.put(spoilt, FileData(len(content), [content[:100], content[100:]]), lambda: None)
     assert struck and file.read_bytes() == content and objects.version_of(file).etag.endswith('-3"')
     assert objects.part_bytes(5 * 2**40) * 10_000 >= 5 * 2**40
+
+
+def test_a_write_whose_body_never_arrives_changes_nothing(bucket, store_port):
+    (file := at_url(bucket) / "file").write_bytes(b"old")
+    with object_store.spoiling(store_port, 1, kinds=["killed writer"]) as (port, struck):
+        options = {"endpoint_url": f"http://127.0.0.1:{port}", "config_kwargs": {"retries": {"max_attempts": 0}}}
+        spoilt = type(file)(str(file), use_listings_cache=False, **options)
+        spoilt.fs.retries = 1
+        with pytest.raises(OSError), converting_io_errors():
+            objects.put(spoilt, FileData.of(b"new"), lambda: None)
+    assert struck and file.read_bytes() == b"old"
 
 
 def test_an_upload_in_parts_does_not_replace_a_successors_file(bucket, monkeypatch):

@@ -37,6 +37,7 @@ def test_a_run_is_killed_resumed_and_exported(first, second, job, bucket, store_
     assert [path.name for path in folder.glob(".*")] == [".lease"]
     record = read_json(folder / "run.json")
     assert (record["settings"]["output_dir"], record["goodput"]["launches"]) == (url, 2)
+    assert record["data"]["train"]["source"] == values["train_file"]
     written = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
     for secret in (object_store.KEY, object_store.SECRET):
         assert secret.encode() not in written and secret not in killed.out + killed.err + resumed.out + resumed.err

@@ -28,6 +28,13 @@ def _inject(fault, notes):
         faults.watch("saving", checkpointer, "write_checkpoint", "write_checkpoint", fault, notes)
 
 
+def _manifests(url):
+    files = at_url(url).fs
+    listed = files.find(url, detail=True)
+    manifests = {name: files.cat_file(name)[:80] for name in listed if name.endswith("checkpoint.json")}
+    return f"{ ({name: details['size'] for name, details in listed.items()}) }\n{manifests}"
+
+
 def soak(scratch, total, chance):
     """Go on until `total` faults have struck. Return their counts, and each run's distance from an undisturbed one."""
     tiny.model("llama").save_pretrained(scratch / "model")
@@ -53,8 +60,13 @@ def soak(scratch, total, chance):
                 options = {"ranks": ranks, "inject": inject, "environment": object_store.environment(bad_port)}
                 result = toolkit("train", strategy=strategy, output_dir=url, **options, **values)
                 shown, after = result.out + result.err, folders.steps_in(at_url(url))[-1:]
-                print(f"store: {strategy} x{ranks}, checkpoint {before} to {after}", file=sys.stderr, flush=True)
-                assert after >= before and not any(text in shown for text in ("Traceback", "Passing", "Cannot")), shown
+                print(
+                    f"store: {strategy} x{ranks}, checkpoint {before} to {after}, {struck.total()} faults",
+                    file=sys.stderr,
+                    flush=True,
+                )
+                is_sound = after >= before and not any(text in shown for text in ("Traceback", "Passing", "Cannot"))
+                assert is_sound, shown + _manifests(url)
                 if not (notes / "struck").exists():
                     result.succeeded()
                     break

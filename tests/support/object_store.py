@@ -14,7 +14,7 @@ from pathlib import Path
 
 WEED = Path(sys.prefix) / "seaweedfs" / "bin" / "weed"
 BUCKET, KEY, SECRET = "runs", "test-access-key", "test-secret-that-no-output-may-show"
-FAULTS = ("cut", "error", "delay", "lost answer")
+FAULTS = ("cut", "error", "delay", "lost answer", "killed writer")
 
 
 def environment(port, host="127.0.0.1"):
@@ -94,6 +94,13 @@ def spoiling(port, share, seed=0, kinds=FAULTS):
                     struck[fault] += 1
                 if fault == "cut":
                     server.sendall(data[:-1])
+                    break
+                if fault == "killed writer":
+                    # The store gets the headers, and then a clean end of the stream in place of the body.
+                    server.sendall(b"".join(data.partition(b"\r\n\r\n")[:2]))
+                    server.shutdown(socket.SHUT_WR)
+                    is_lost.set()
+                    time.sleep(0.1)
                     break
                 if fault == "error":
                     client.sendall(b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")

@@ -1,5 +1,7 @@
 """S3's conditional writes, which fsspec's own interface lacks. botocore retries each request."""
 
+import base64
+import hashlib
 import math
 import uuid
 from collections import deque
@@ -123,4 +125,8 @@ def _if_unchanged(file: UPath, version: Version | None, method: str, **arguments
 def _call(file: UPath, method: str, **arguments: Any) -> Any:
     files: Any = file.fs
     bucket, key, _ = files.split_path(file.path)
+    if "Body" in arguments:
+        # Without this checksum, SeaweedFS stores whatever had arrived when a writer was killed, such as an empty file.
+        digest = hashlib.md5(arguments["Body"], usedforsecurity=False).digest()
+        arguments["ContentMD5"] = base64.b64encode(digest).decode()
     return files.call_s3(method, Bucket=bucket, Key=key, **arguments)

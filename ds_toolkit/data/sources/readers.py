@@ -23,6 +23,7 @@ from ds_toolkit.data.sources.locate import TEXTS, DataFile, find_files, find_spl
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.utils.files import checksum, explaining_unreadable, local_copy
 from ds_toolkit.utils.notices import notify
+from ds_toolkit.utils.urls import is_url
 
 Scan = Callable[[], Iterator[Record]]
 _VALIDATION_NAMES = ("validation", "valid", "val", "dev", "eval")
@@ -50,7 +51,9 @@ def folder_sources(name: str, reading: Reading) -> dict[str, Source]:
 def _files_source(files: list[DataFile], name: str, reading: Reading) -> Source:
     if reading.document_per and not any(file.format in TEXTS for file in files):
         notify(f"--document_per applies to .txt and .md files, and {name} has none.")
-    return Source.joined([_file_source(file, reading) for file in files], f"{name} ({len(files)} files)")
+    source = Source.joined([_file_source(file, reading) for file in files], f"{name} ({len(files)} files)")
+    # Show the URL, and not the path of the downloaded copy.
+    return replace(source, name=name) if is_url(name) and len(files) == 1 else source
 
 
 def _file_source(file: DataFile, reading: Reading) -> Source:
