@@ -15,6 +15,7 @@ from pathlib import Path
 WEED = Path(sys.prefix) / "seaweedfs" / "bin" / "weed"
 BUCKET, KEY, SECRET = "runs", "test-access-key", "test-secret-that-no-output-may-show"
 FAULTS = ("cut", "error", "delay", "lost answer", "killed writer")
+_CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
 
 def environment(port, host="127.0.0.1"):
@@ -79,7 +80,7 @@ def spoiling(port, share, seed=0, kinds=FAULTS):
 
     def answers(server, client, is_lost):
         with suppress(OSError):
-            while (data := server.recv(2**16)) and not (is_lost.is_set() and not data.startswith(b"HTTP/1.1 100")):
+            while (data := server.recv(2**16)) and not (is_lost.is_set() and data != _CONTINUE):
                 client.sendall(data)
         with suppress(OSError):
             client.shutdown(socket.SHUT_RDWR)
@@ -97,9 +98,9 @@ def spoiling(port, share, seed=0, kinds=FAULTS):
                     break
                 if fault == "killed writer":
                     # The store gets the headers, and then a clean end of the stream in place of the body.
+                    is_lost.set()
                     server.sendall(b"".join(data.partition(b"\r\n\r\n")[:2]))
                     server.shutdown(socket.SHUT_WR)
-                    is_lost.set()
                     time.sleep(0.1)
                     break
                 if fault == "error":
