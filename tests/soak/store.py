@@ -73,7 +73,9 @@ def soak(scratch, total, chance):
                 kills["kill"] += 1
             folder = object_store.fetch(url, scratch / f"fetched-{len(distances)}")
             assert [line["step"] for line in read_lines(folder / "metrics.jsonl")] == [*range(1, STEPS + 1)]
-            assert {path.parent.name for path in folder.glob("*/*")} == {f"checkpoint-{STEPS}"}
+            # A kill between the last save and its pruning leaves the checkpoint before, since no later save prunes it.
+            kept = {path.parent.name for path in folder.glob("*/*")} - {f"checkpoint-{STEPS - 2}"}
+            assert kept == {f"checkpoint-{STEPS}"}, kept
             weights = (reference.weights(tiny.load(each)) for each in (folder, scratch / "undisturbed"))
             distances.append(reference.distance(*weights))
             assert distances[-1] < TOLERANCE
