@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ds_toolkit.compat.patching import patch_for_good
+from ds_toolkit.compat.torch.collectives import counted_as_reduce_scatter
 
 
 def reduce_scatter_in_place() -> None:
@@ -17,7 +18,8 @@ def reduce_scatter_in_place() -> None:
 
     def reduce_scatter(whole: Tensor, own_part: Tensor, group: Any = None) -> None:
         if whole.is_cpu and own_part.untyped_storage() is whole.untyped_storage():
-            comm.all_reduce(whole, group=group)
+            with counted_as_reduce_scatter():
+                comm.all_reduce(whole, group=group)
         else:
             comm.reduce_scatter_fn(own_part, whole, group=group)
 

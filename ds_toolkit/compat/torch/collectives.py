@@ -6,6 +6,7 @@ torch has no hook for collectives, so this module registers its own kernels with
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,6 +27,20 @@ _ROUNDS = dict.fromkeys(("allreduce_", "allreduce_coalesced_"), 2) | dict.fromke
     1,
 )
 _POINT_TO_POINT = ("send", "recv_")
+_is_reduce_scatter = ContextVar("is_reduce_scatter", default=False)
+
+
+@contextmanager
+def counted_as_reduce_scatter() -> Iterator[None]:
+    """Count an all-reduce inside the `with` block as the reduce-scatter that it carries out.
+
+    gloo's own reduce-scatter is an all-reduce too. Both are counted as the traffic that a ring would need, as on GPUs.
+    """
+    token = _is_reduce_scatter.set(True)
+    try:
+        yield
+    finally:
+        _is_reduce_scatter.reset(token)
 
 
 @dataclass(frozen=True)
@@ -76,7 +91,8 @@ def _run(
         ends = sorted((group.rank(), values[group_index + 1]))
         record(Exchange(f"{members} {ends}", message if name == "send" else 0, seconds))
     elif group.size() > 1:
-        record(Exchange(str(members), _ROUNDS[name] * message * (group.size() - 1) // group.size(), seconds))
+        rounds = 1 if _is_reduce_scatter.get() else _ROUNDS[name]
+        record(Exchange(str(members), rounds * message * (group.size() - 1) // group.size(), seconds))
     return result
 
 
