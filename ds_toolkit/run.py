@@ -37,7 +37,7 @@ def run(context: RunContext) -> dict[str, Any]:
     settings, world, screen = context.settings, context.world, context.screen
     if settings.dry_run:
         return dry_run(build_job(settings, context.strategy, world), screen)
-    launches.note_shared_store(world)
+    launches.warn_if_torchrun_would_hang(world)
     with ExitStack() as cleanup:
         storage, checkpoint = resume.prepare_output_dir(settings, world, cleanup, takes_url=True)
         folder, root = storage.local, storage.root

@@ -9,9 +9,6 @@ from ds_toolkit.errors import UserError, explaining_os_errors
 from ds_toolkit.utils.notices import notify
 from ds_toolkit.utils.urls import Location, matching
 
-# A checkpoint without optimizer state, from which the final model is made if the last step has no checkpoint.
-TEMPORARY_WEIGHTS = ".weights"
-
 
 def path_of(folder: Location, step: int) -> Location:
     return folder / f"checkpoint-{step}"
@@ -72,10 +69,10 @@ def prune(storage: Storage, limit: int | None, best_step: int | None, superseded
 
     `superseded` is the step of a checkpoint that was saved only by the clock, and is deleted whatever the limit.
     """
-    has_limit = limit is not None and limit > 0
-    steps = complete_steps_in(storage.root) if has_limit or superseded else []
+    count = max(0, limit or 0)
+    steps = complete_steps_in(storage.root) if count or superseded else []
     others = [step for step in steps if step != superseded]
-    kept = {best_step, *(others[-limit:] if limit and has_limit else others)}
+    kept = {best_step, *(others[-count:] if count else others)}
     for step in steps:
         if step not in kept:
             storage.delete(path_of(storage.root, step))

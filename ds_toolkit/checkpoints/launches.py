@@ -57,7 +57,7 @@ def torchrun_agents(world: World) -> set[str]:
     return set(world.gather(f"{socket.gethostname()}/{agent.pid}/{agent.create_time():.0f}" if agent else "")) - {""}
 
 
-def note_shared_store(world: World) -> None:
+def warn_if_torchrun_would_hang(world: World) -> None:
     """Warn of a torchrun with a range of machines that would hang when they change. All ranks call this.
 
     By default, each agent remembers where the first round's rank 0 had its store, and sends later ranks there too.

@@ -12,8 +12,10 @@ from ds_toolkit.checkpoints.store import MANIFEST, partial_path, staging
 from ds_toolkit.checkpoints.tensor_files import FileData, Fingerprint, sync, write_file
 from ds_toolkit.utils.urls import Location
 
+# A checkpoint without optimizer state, from which the final model is made if the last step has no checkpoint.
+TEMPORARY_WEIGHTS = ".weights"
 # Temporary folders that a killed run may have been writing or deleting.
-_LEFTOVERS = (".checkpoint-*.partial", ".weights", ".weights.partial", ".model.partial")
+_LEFTOVERS = (".checkpoint-*.partial", TEMPORARY_WEIGHTS, f"{TEMPORARY_WEIGHTS}.partial", ".model.partial")
 
 
 class Storage(Protocol):

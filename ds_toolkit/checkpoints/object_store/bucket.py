@@ -20,7 +20,7 @@ from ds_toolkit.checkpoints import folders
 from ds_toolkit.checkpoints.object_store import objects
 from ds_toolkit.checkpoints.object_store.lease import Lease
 from ds_toolkit.checkpoints.output_folder import ADAPTER_CONFIG, CONFIG, RUN
-from ds_toolkit.checkpoints.storage import Storage, set_aside
+from ds_toolkit.checkpoints.storage import TEMPORARY_WEIGHTS, Storage, set_aside
 from ds_toolkit.checkpoints.store import MANIFEST, UNFINISHED, is_unfinished
 from ds_toolkit.checkpoints.tensor_files import FileData, Fingerprint
 from ds_toolkit.distributed.world import World
@@ -122,7 +122,7 @@ class Bucket(Storage):
 
     def delete_leftovers(self) -> None:
         """Delete only the temporary copy of the weights. `publish` deletes unfinished checkpoints."""
-        if _files_in(weights := self.root / folders.TEMPORARY_WEIGHTS):
+        if _files_in(weights := self.root / TEMPORARY_WEIGHTS):
             self.delete(weights)
 
     def push(self) -> None:

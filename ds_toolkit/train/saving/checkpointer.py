@@ -13,7 +13,7 @@ from transformers import TrainerControl, TrainerState, TrainingArguments
 from ds_toolkit.checkpoints import folders
 from ds_toolkit.checkpoints.model import adapter_files, model_files
 from ds_toolkit.checkpoints.model.read_back import WrongWeightsError
-from ds_toolkit.checkpoints.storage import Storage, set_aside
+from ds_toolkit.checkpoints.storage import TEMPORARY_WEIGHTS, Storage, set_aside
 from ds_toolkit.checkpoints.store import Checkpoint, staging, writing
 from ds_toolkit.checkpoints.writing import Catalogue, Contents, write_checkpoint
 from ds_toolkit.distributed import signals
@@ -252,7 +252,7 @@ class Checkpointer(CollectiveCallback):
         If no such checkpoint exists, a temporary one is written, and is deleted after the `with` block.
         """
         self.wait()
-        source = self.current or self._write(self.storage.root / folders.TEMPORARY_WEIGHTS, with_optimizer=False)
+        source = self.current or self._write(self.storage.root / TEMPORARY_WEIGHTS, with_optimizer=False)
         try:
             yield source
         finally:

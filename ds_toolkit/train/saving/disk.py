@@ -87,7 +87,7 @@ def require_disk_space(checkpointer: Checkpointer, arguments: TrainingArguments,
 
 
 def _check_object_store(plan: DiskPlan, local: Path, free: int) -> str:
-    """Checkpoints go to the store directly, but rank 0 puts the final model together in its local folder."""
+    """Refuse a run whose final model would not fit in the local folder, and describe the space that the run needs."""
     if plan.final_model_bytes > free:
         raise UserError(
             f"The final model needs {words.size(plan.final_model_bytes)} in {local} before it is uploaded, and "
