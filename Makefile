@@ -61,6 +61,7 @@ VERSION_TESTS ?= tests/compat \
 	$(addprefix tests/train/test_parity.py::test_,strategy_equals_one_process shipped_config_trains_as_it_is \
 		activation_checkpointing other_architectures_under_zero3 bf16_follows_fp32) \
 	$(addprefix tests/parallel/test_model_parallel.py::test_,stages_equal_one_process tensor_parallel_equals_one_process) \
+	tests/train/test_compile.py::test_compiled_packs_equal_one_process_from_one_graph \
 	tests/checkpoints/test_resume.py::test_a_run_that_changes_its_layout_at_every_step
 test-versions: $(VERSION_SETS:%=build/versions/%/.installed)
 	for name in $(VERSION_SETS); do \

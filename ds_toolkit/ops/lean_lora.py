@@ -60,7 +60,9 @@ class _AdaptedProduct(torch.autograd.Function):
         def output() -> Tensor:
             matrix = _frozen_matrix(weight, form, is_transposed, cast)
             frozen = builtin_linear(cast, matrix, None if bias is None else bias.to(dtype))
-            return frozen.addmm_(low_rank, lora_b.to(dtype).T)
+            # Under torch 2.11, a compiled autograd function that returns an in-place result gets zero gradients.
+            add_product = frozen.addmm if torch.compiler.is_compiling() else frozen.addmm_
+            return add_product(low_rank, lora_b.to(dtype).T)
 
         return as_one_result(output)
 

@@ -22,7 +22,7 @@ def autocast_grouped_products() -> None:
 
 def _grouped_mm(input: Tensor, weight: Tensor, offs: Tensor) -> Any:
     device = weight.device.type
-    if weight.dtype != torch.float64 and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    if weight.dtype != torch.float64 and not weight.is_meta and torch.is_autocast_enabled(device):
         # The cast is safe, because every implementation takes bf16 and fp16. On sm90 and sm100, torch runs a bf16
         # product as one kernel. In other cases on CUDA, torch runs one product per expert. On GPUs older than Ampere,
         # transformers runs that loop over the experts itself.

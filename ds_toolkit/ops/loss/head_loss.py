@@ -228,7 +228,8 @@ def _with_head_as(
 def product_dtype(operand: Tensor) -> torch.dtype:
     """Return the dtype in which a matrix product with this operand would run, given the current autocast state."""
     device = operand.device.type
-    is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    # The meta device has no autocast. Asking `is_autocast_available` would break a compiled graph under torch 2.11.
+    is_autocast = not operand.is_meta and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_autocast else operand.dtype
 
 
