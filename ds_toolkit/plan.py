@@ -67,7 +67,7 @@ def answer(
 
     `train_tokens` is the length of a run that has no data. `price` is that of one device for an hour.
     """
-    planner, settings = Planner(job, cluster), job.settings
+    planner, settings = Planner(job, cluster, run_tokens=train_tokens), job.settings
     given = template if settings.strategy != "auto" else None
     candidates, refusals = _ranking(planner, given)
     tokens = train_tokens or _tokens_to_train(job)
@@ -184,6 +184,7 @@ def _record(candidate: Candidate, planner: Planner, template: Config | None) -> 
         "activation_checkpointing": settings.recomputes,
         "checkpointed_every_n_layers": settings.recomputed_every,
         "selective_checkpointing": bool(settings.selective_checkpointing),
+        "torch_compile": settings.torch_compile,
         "coalesce_grad_reduction": bool(settings.coalesce_grad_reduction) and strategy.shards_gradients,
         "largest_batch": largest_batch,
         "largest_micro_batch_tokens": largest_tokens,

@@ -90,7 +90,7 @@ def toolkit_flags(name: str, workload: Workload, rows: list[Row]) -> dict[str, A
     }
     # A flag that is not given is left to the planner.
     return {name: value for name, value in flags.items() if value is not None and value is not False} | {
-        name: flags[name] for name in ("bf16", "share_prefixes")
+        name: flags[name] for name in ("bf16", "share_prefixes", "torch_compile")
     }
 
 

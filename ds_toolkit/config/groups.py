@@ -190,7 +190,9 @@ class DeviceSettings:
         None, "compute in bfloat16 (default: on if the GPU supports it natively)", GENERATE | MACHINE | TRACE
     )
     fp16: bool | None = flag(None, "compute in float16 with loss scaling, for older GPUs", GENERATE | MACHINE | TRACE)
-    torch_compile: bool = flag(False, "compile each block for training, once for all sequence lengths", TRACE)
+    torch_compile: bool = flag(
+        False, "compile each block, once for all sequence lengths; if unset, a long run on GPUs may choose to", TRACE
+    )
     share_prefixes: bool | None = flag(
         None, "compute a prefix that several rows share only once (default: on if the result stays the same)"
     )

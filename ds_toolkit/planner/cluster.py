@@ -56,6 +56,8 @@ class Cluster:
     network: float = _LINKS["infiniband"] * 1e9 * _EFFICIENCY
     is_calibrated: bool = False
     is_network_known: bool = False
+    # Whether every machine has the tools that `torch.compile` needs. This is assumed until a run starts on them.
+    can_compile: bool = True
     # A description of each guessed figure, under the key "rates", "link", "host" or "network".
     guesses: dict[str, str] = field(default_factory=dict)
 

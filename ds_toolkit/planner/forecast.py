@@ -12,8 +12,10 @@ import torch
 from ds_toolkit.compat.startup import init_lone_group
 from ds_toolkit.config.deepspeed.generate import Config, generate
 from ds_toolkit.errors import UserError, first_line
+from ds_toolkit.ops.compiled import compiler_disabled_reason
 from ds_toolkit.planner.choose import choose_automatically
 from ds_toolkit.planner.cluster import Cluster, cluster_of, detected_device
+from ds_toolkit.planner.compilation import WORTHWHILE_MINUTES
 from ds_toolkit.planner.fp16_gain import could_use_fp16, fp16_planner, gain_between, with_fp16
 from ds_toolkit.planner.limits import max_row_length
 from ds_toolkit.planner.placement import anatomy_of, choose_placement
@@ -64,8 +66,10 @@ def running_cluster(job: Job) -> Cluster:
     world = job.world
     local = [detected_device(device, world.local_size, torch.get_num_threads()) for device in job.devices]
     local = [replace(device, memory_bytes=device.memory_bytes // world.ranks_on_gpu) for device in local]
-    by_rank, hosts = zip(*world.gather((local, socket.gethostname())), strict=True)
-    return cluster_of([device for stage in zip(*by_rank, strict=True) for device in stage], len(set(hosts)))
+    can_compile = compiler_disabled_reason(world.device) is None
+    by_rank, hosts, compilers = zip(*world.gather((local, socket.gethostname(), can_compile)), strict=True)
+    cluster = cluster_of([device for stage in zip(*by_rank, strict=True) for device in stage], len(set(hosts)))
+    return replace(cluster, can_compile=all(compilers))
 
 
 def _fp16_gain(planner: Planner, chosen: Candidate, template: Config | None) -> Fp16Gain | None:
@@ -137,6 +141,11 @@ def resolve_strategy(job: Job, template: Config, predicts: bool) -> tuple[Job, C
     if not forecast.reason and checkpointing_flags(chosen.settings) != checkpointing_flags(job.settings):
         level = describe_checkpointing(chosen.settings)
         notify(f"To save memory, the run uses {level}. That does not change the result.")
+    if chosen.settings.torch_compile and not job.settings.torch_compile:
+        notify(
+            f"The run is predicted to take over {WORTHWHILE_MINUTES} minutes, so its first step compiles the model's "
+            "blocks to make the others faster. --torch_compile false turns that off."
+        )
     job = placed(replace(job, settings=chosen.settings, strategy=chosen.strategy))
     if forecast.reason:
         notify(forecast.reason + "".join(f" Assumed: {clause}." for clause in forecast.assumptions))

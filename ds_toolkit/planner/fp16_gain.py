@@ -20,7 +20,8 @@ def with_fp16(settings: Settings) -> Settings:
 
 
 def fp16_planner(planner: Planner) -> Planner:
-    return Planner(replace(planner.job, settings=with_fp16(planner.job.settings)), planner.cluster)
+    job = replace(planner.job, settings=with_fp16(planner.job.settings))
+    return Planner(job, planner.cluster, run_tokens=planner.run_tokens)
 
 
 def gain_between(in_fp32: Candidate, in_fp16: Candidate, job: Job) -> Fp16Gain:

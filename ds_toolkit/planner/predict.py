@@ -108,9 +108,13 @@ class Planner:
     The job's own strategy and number of ranks are ignored, because each prediction is given a strategy.
     """
 
-    def __init__(self, job: Job, cluster: Cluster, tracer: Tracer | None = None) -> None:
+    def __init__(
+        self, job: Job, cluster: Cluster, tracer: Tracer | None = None, run_tokens: float | None = None
+    ) -> None:
+        """`run_tokens` is the number of tokens in the whole run. By default it is estimated from the first steps."""
         self.job, self.cluster, self.tracer = job, cluster, tracer or Tracer(job)
         self.steps = SampledSteps(job.with_training_rows())
+        self.run_tokens = run_tokens or fmean(self.steps.tokens) * job.step_count()
         # The longest source and target in tokens, and the tokens of a row whose sequences are all that long.
         self.longest_sizes = self.steps.job.rows.longest()
         self.row_tokens = job.task.sequences_per_row * sum(self.longest_sizes)
@@ -119,7 +123,7 @@ class Planner:
 
     def on(self, cluster: Cluster) -> "Planner":
         """Return a planner for the same job on another cluster. The two planners share their traces of the model."""
-        return Planner(self.job, cluster, self.tracer)
+        return Planner(self.job, cluster, self.tracer, self.run_tokens)
 
     def assumptions(self) -> list[str]:
         """Return the assumptions behind the predictions made so far, each as a clause without a full stop."""
@@ -130,9 +134,7 @@ class Planner:
             "--use_liger_kernel changes neither memory nor speed, since the planner does not model it": (
                 self.job.settings.use_liger_kernel
             ),
-            "--torch_compile fuses each block's elementwise operations, and compiling itself takes no time": (
-                self.job.settings.torch_compile
-            ),
+            "--torch_compile spends no time on compiling": any(case.timeline.trace.is_compiled for case in cases),
             "with --expert_parallel, the experts of every rank get the same number of tokens": (
                 any(case.job.strategy.shards_experts for case in cases)
             ),

@@ -1,4 +1,4 @@
-"""Choose the options of one strategy that only affect memory and speed: how much to recompute, and what to keep.
+"""Choose the options of one strategy that only affect memory and speed, such as how much to recompute.
 
 The options never change the training result. An option that the user has set is not changed.
 """
@@ -13,6 +13,7 @@ from ds_toolkit.config.parallelism import with_split
 from ds_toolkit.config.settings import CHECKPOINTING_FLAGS, Settings
 from ds_toolkit.config.strategy import Strategy
 from ds_toolkit.planner.budget import COMFORTABLE_FILL, SPEED_TIE, fit_budget, tuned_budget
+from ds_toolkit.planner.compilation import with_compilation
 from ds_toolkit.planner.predict import Candidate, Planner, UntraceableError
 from ds_toolkit.train.job import is_budget_open
 
@@ -30,6 +31,7 @@ def tune(planner: Planner, strategy: Strategy, settings: Settings, template: Con
     micro-batches may lose to a later one, if that is predicted to be faster.
     """
     with_split(strategy, settings)
+    settings = with_compilation(planner, strategy, settings, template)
     tried = [fit_budget(planner, strategy, settings, template)]
     if not tried[0].fits_at_full_speed:
         tried += _with_checkpointing(planner, tried[0], settings, template)
@@ -145,7 +147,8 @@ def ranked(candidates: list[Candidate]) -> list[Candidate]:
 
 def without_tuning(planner: Planner, candidate: Candidate) -> Settings:
     """Return a candidate's settings, with the flags that `tune` chooses reset to the values that the job has."""
-    given, names = planner.job.settings, {"micro_batch_tokens", "selective_checkpointing", "coalesce_grad_reduction"}
+    given = planner.job.settings
+    names = {"micro_batch_tokens", "selective_checkpointing", "coalesce_grad_reduction", "torch_compile"}
     settings = candidate.settings.updated({name: given.value(name) for name in names})
     kept = {name: value for name, value in settings.forwarded.items() if name not in CHECKPOINTING_FLAGS}
     return replace(

@@ -52,6 +52,8 @@ def _job(plan: dict[str, Any]) -> list[str]:
     lines.append(f"batch       {plan['global_batch_size']} rows a step, of {lengths} tokens")
     if best["fits"]:
         lines.append(f"budget      at most {best['micro_batch_tokens']:,} tokens a micro-batch under {best['title']}")
+    if best["fits"] and best["torch_compile"]:
+        lines.append(f"kernels     compiled blocks under {best['title']}")
     if share := best["shared_token_share"]:
         lines.append(f"shared      common prefixes save {share:.0%} of the tokens under {best['title']}")
     kinds = Counter(f"{device['name']} ({words.size(device['memory_bytes'])})" for device in hardware["devices"])

@@ -24,6 +24,7 @@ from ds_toolkit.compat.deepspeed.pipeline import allow_ddp_over_several_devices
 from ds_toolkit.compat.startup import init_deepspeed, init_lone_group
 from ds_toolkit.compat.torch.cuda_allocator import can_pin_exact_sizes, pin_exact_sizes
 from ds_toolkit.compat.torch.grouped_mm import autocast_grouped_products
+from ds_toolkit.compat.transformers.loading import turn_off_hub_kernels
 from ds_toolkit.config import exclusions
 from ds_toolkit.config.deepspeed.generate import Config, Sizing, generate
 from ds_toolkit.config.deepspeed.resolve import nvme_parent, resolve
@@ -168,6 +169,7 @@ def build_trainer(
             cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0, gpu)
     ds_config = _deepspeed_config(job, ds_template, cleanup) if strategy.uses_deepspeed else None
     job, placement = replace(job, ds_config=ds_config), job.placement
+    job.loaded.replays_decoding = job.can_replay_decoding and not strategy.shards_parameters
     if job.needs_image_in_each_batch:
         _keep_towers_in_step(job)
     if strategy.splits_tokens:
@@ -197,6 +199,7 @@ def build_trainer(
             model = _load(job, source)
         else:
             _upcast_trained_weights(model, job)
+            turn_off_hub_kernels(model)
         world.barrier()
 
     if job.task.is_deterministic:

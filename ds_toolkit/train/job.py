@@ -27,6 +27,7 @@ from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.inspect.fp16_overflow import known_overflow
 from ds_toolkit.models.inspect.meta_model import traceable_meta_model
+from ds_toolkit.models.inspect.plain_decoders import is_plain_decoder
 from ds_toolkit.models.load.build import DTYPES
 from ds_toolkit.models.load.second_model import second_model_settings
 from ds_toolkit.models.source import ModelSource
@@ -138,6 +139,17 @@ class Job:
     @property
     def has_adapter(self) -> bool:
         return bool(self.settings.lora_rank or self.source.adapter)
+
+    @property
+    def has_plain_decoder(self) -> bool:
+        """Whether the model is a stock one of `PLAIN_DECODERS`. A user's model object may have hooks of its own."""
+        return not self.is_model_given and is_plain_decoder(self.source.config)
+
+    @property
+    def can_replay_decoding(self) -> bool:
+        """Whether a decoding step can run as a CUDA graph, as long as ZeRO-3 gathers nothing during the step."""
+        is_whole = not (self.strategy.is_split or self.strategy.splits_tokens)
+        return self.world.device.type == "cuda" and is_whole and self.has_plain_decoder
 
     @property
     def saved_dtype(self) -> torch.dtype:

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from ds_toolkit.compat.transformers.loading import turn_off_hub_kernels
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.distributed import rank_device
 from ds_toolkit.distributed.launch import launcher_rank_info
@@ -149,6 +150,14 @@ def test_no_kernels_are_fetched_from_the_hub(model_folder, monkeypatch):
     build_model(open_model(settings), settings, engine_keeps_masters=False)
     transformers.AutoModelForCausalLM.from_pretrained(model_folder("llama"))
     assert asked == [False, True]
+
+
+def test_a_users_model_fetches_no_kernels_either(model_folder, monkeypatch):
+    pytest.importorskip("kernels")
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder("llama"), use_kernels=True)
+    turn_off_hub_kernels(torch.nn.Sequential(model))
+    monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda *_, **__: pytest.fail("fetched"))
+    assert not model.train().use_kernels
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ds_toolkit.compat.torch.compiler import graphs_compiled
 from ds_toolkit.errors import UserError
+from ds_toolkit.models.inspect.plain_decoders import PLAIN_DECODERS
 from ds_toolkit.ops.attention import varlen
 from ds_toolkit.ops.attention.packing import enable_packing
 from ds_toolkit.ops.compiled import CompiledBlocks
@@ -236,6 +237,16 @@ def test_one_compiled_graph_serves_all_passes(device):
     compiled = CompiledBlocks(list(model.model.layers), device).applied
     found = SharedCacheSampler(model, device, RULES, 4, compiled, replays=device.type == "cuda").sample(groups)
     assert graphs_compiled() - before == 1
+    assert_equal_plain(model.cpu(), groups, found)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", PLAIN_DECODERS)
+def test_cuda_graphs_of_a_plain_decoder(kind, device, monkeypatch):
+    monkeypatch.setattr(slots, "_FIRST_ROOM", 1)
+    # With LongRoPE, the start-up check turns the shared cache off.
+    model, groups = packed(kind, **{"rope_parameters": None} if kind == "phi3" else {}).to(device), groups_of(COMMON)
+    found = SharedCacheSampler(model, device, RULES, 6, replays=device.type == "cuda").sample(groups)
     assert_equal_plain(model.cpu(), groups, found)
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from accelerate.utils import convert_outputs_to_fp32
 from torch import nn
 from transformers.models.mixtral import modeling_mixtral
 
@@ -15,6 +16,7 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.ops.attention import paired_packing
 from ds_toolkit.ops.attention.packing import lay_out, rows_of
 from ds_toolkit.ops.loss import head_loss
+from ds_toolkit.ops.loss.logit_transform import record_logit_transform
 from ds_toolkit.tasks.causal_lm import CausalLM
 from tests.support import reference, tiny
 from tests.support.tasks import assert_exact, collated, fast_paths, gradients, loss_of, run_checks, verified
@@ -115,6 +117,14 @@ def test_what_cannot_be_chunked_falls_back_and_stays_exact(finish):
     passes, notices = verified(model)
     assert "full logits" in notices[0] and fast_paths(passes)["chunked_loss"] in notices[0]
     assert_exact(passes, model, tiny.token_rows("llama", 5))
+
+
+@pytest.mark.parametrize(("kind", "operations"), [("llama", 0), ("cohere", 1)])
+def test_a_last_cast_to_fp32_is_not_replayed_on_the_chunks(kind, operations):
+    model = tiny.model(kind)
+    # As accelerate prepares a model for mixed precision.
+    model.forward = convert_outputs_to_fp32(torch.autocast("cpu", torch.bfloat16)(model.forward))
+    assert len(record_logit_transform(model, model.lm_head, {"input_ids": torch.tensor([[3, 4]])})) == operations
 
 
 def test_a_loss_that_depends_on_the_batch_is_refused():

@@ -125,3 +125,30 @@ def test_a_run_takes_the_level_that_its_plan_needs(steps, words, job, plan):
 def test_selective_checkpointing_is_planned_only_where_the_run_can_use_it(flags, is_offered):
     levels = tune._levels(Settings.of(flags))
     assert levels and any("selective_checkpointing" in level for level in levels) == is_offered
+
+
+LONG_RUN = {"config_name": LLAMA, "gpus": "2xH100", "strategy": "ddp", "max_length": 512, "train_tokens": "1e9"}
+
+
+def test_a_long_run_on_gpus_is_compiled(plan):
+    chosen, eager = (best(plan("--json", torch_compile=given, **LONG_RUN)) for given in (None, False))
+    assert chosen["torch_compile"] and not eager["torch_compile"]
+    assert chosen["seconds_to_finish"] < eager["seconds_to_finish"] - 60
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"train_tokens": "1e6"},
+        {"gpus": "2xT4", "fp16": True},
+        {"gpus": None, "use_cpu": True, "devices": 2, "bf16": True},
+        {"bf16": False},
+        {"tiled_mlp": True},
+        {"strategy": "pipeline"},
+        {"full_determinism": True},
+        {"config_name": LLAMA.with_name("gpt2.json")},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_other_runs_are_not_compiled(changes, plan):
+    assert not best(plan("--json", **LONG_RUN | changes))["torch_compile"]

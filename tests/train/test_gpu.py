@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from ds_toolkit.models.inspect.plain_decoders import PLAIN_DECODERS
 from ds_toolkit.utils import hardware
 from tests.support import experts, grpo_case, reference, tiny, vision
 from tests.support.parity import FP16_TOLERANCE, check, shipped_config
@@ -16,6 +17,13 @@ from tests.support.ranks import flags, read_json, read_lines, shell, write_lines
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 # bf16 keeps 8 bits.
 TOLERANCES = {"fp32": reference.TOLERANCE, "bf16": 5e-2, "fp16": FP16_TOLERANCE}
+_AS_LONG_RUN = """
+import sys
+from ds_toolkit.cli.main import main
+from ds_toolkit.planner import compilation
+compilation.WORTHWHILE_MINUTES = 0
+sys.exit(main(["train", *sys.argv[1:]]))
+"""
 
 
 @pytest.fixture
@@ -23,9 +31,11 @@ def train(job, device, tmp_path):
     """Trains, holds the result against the reference, and returns run.json."""
 
     def run(strategy, precision, kind="llama", devices=None, environment=None, is_tree=False, check=check, **options):
+        program = ("-c", _AS_LONG_RUN) if options.pop("is_long", False) else ("train.py",)
         if precision == "bf16" and device.type == "cuda" and not hardware.has_fast_bf16(device):
             pytest.skip("needs an Ampere GPU")
-        values, rows = job(kind)
+        # Qwen2's tokenizer class adds a token of its own, which needs room.
+        values, rows = job(kind, vocab_size=tiny.VOCABULARY + 1) if kind == "qwen2" else job(kind)
         if is_tree:
             write_lines(values["train_file"], rows := tiny.tree_rows())
         values |= {"deepspeed": shipped_config(strategy, tmp_path)} if "zero" in strategy else {"strategy": strategy}
@@ -36,7 +46,7 @@ def train(job, device, tmp_path):
             "per_device_train_batch_size": 2,
             **options,
         }
-        shell("python", "train.py", *flags(**values), timeout=500, environment=environment).succeeded()
+        shell("python", *program, *flags(**values), timeout=500, environment=environment).succeeded()
         check(values, rows, tolerance=TOLERANCES[precision])
         record = read_json(values["output_dir"] / "run.json")
         assert (record["hardware"]["device_type"], record["precision"]) == (device.type, precision)
@@ -80,15 +90,18 @@ def test_shared_prefixes(strategy, precision, train):
 
 
 @pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs the `bitsandbytes` extra")
-@pytest.mark.parametrize(("strategy", "kind"), [("single", "llama"), ("zero3", "llama"), ("zero3", "qwen3_moe")])
-def test_qlora(strategy, kind, train):
+@pytest.mark.parametrize(
+    ("strategy", "kind", "is_long"),
+    [("single", "llama", True), ("zero3", "llama", False), ("zero3", "qwen3_moe", False)],
+)
+def test_qlora(strategy, kind, is_long, train):
     """The reference is quantised on the CPU, whose kernel may round a few values the other way."""
 
     def against_the_rounded_base(values, rows, tolerance):
         base = partial(reference.rounded_to_4_bits, values["model_name_or_path"])
         reference.assert_same_adapter(values["output_dir"], reference.with_lora(base(), 4), base(), rows, tolerance)
 
-    train(strategy, "bf16", kind, check=against_the_rounded_base, load_in_4bit=True, lora_rank=4)
+    train(strategy, "bf16", kind, check=against_the_rounded_base, load_in_4bit=True, lora_rank=4, is_long=is_long)
 
 
 @pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs the `bitsandbytes` extra")
@@ -175,6 +188,22 @@ def test_compiled(strategy, precision, lora_rank, train):
     record = train(strategy, precision, torch_compile=True, lora_rank=lora_rank, is_tree=True)
     assert record["training"]["shared_tokens"]
     assert record["training"]["graphs_compiled"].keys() in ({"1"}, {"1", "2"})
+
+
+@pytest.mark.parametrize(
+    ("kind", "strategy", "precision"),
+    [*((kind, "single", "bf16") for kind in PLAIN_DECODERS), ("llama", "zero3", "bf16"), ("qwen3", "zero2", "fp16")],
+)
+def test_a_long_run_compiles_by_itself(kind, strategy, precision, train, device):
+    record = train(strategy, precision, kind, is_long=True)
+    assert record["fast_paths"]["torch_compile"] == hardware.has_fast_bf16(device)
+    # Gemma 3 has two kinds of attention.
+    assert sum(record["training"]["graphs_compiled"].values()) <= 2
+
+
+def test_compiled_dropout_passes_the_check_against_the_eager_block(train):
+    record = train("single", "bf16", torch_compile=True, lora_rank=4, lora_dropout=0.5, check=lambda *_, **__: None)
+    assert record["training"]["graphs_compiled"] == {"1": 1}
 
 
 @pytest.mark.skipif(not (find_spec("liger_kernel") and find_spec("triton")), reason="needs the `liger` extra")

@@ -91,3 +91,14 @@ def drop_conversions(model: Any, is_dropped: Callable[[Any], bool]) -> None:
 def always_save_every_weight(model: Any) -> None:
     """Make `save_pretrained` also write weights that the class treats as constant, such as Marian's position table."""
     patch_for_good(model, "_keys_to_ignore_on_save", None)
+
+
+def turn_off_hub_kernels(model: nn.Module) -> None:
+    """Give a model that the user has loaded its stock layers back.
+
+    On a machine with a GPU, `from_pretrained` marks the model to use kernels from the Hub. The first call of `train` on
+    the GPU would then download and run them, and fail on a machine without a network.
+    """
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and part.use_kernels:
+            part.use_kernels = False

@@ -74,7 +74,8 @@ class Pack(NamedTuple):
 _masks: ContextVar[Callable[[dict[str, Any]], Any] | None] = ContextVar("masks", default=None)
 
 
-@dataclass(frozen=True)
+# Not frozen, because `torch.compile` may read every field of a frozen dataclass.
+@dataclass(eq=False)
 class RowBounds:
     """Where each row starts and ends in a packed sequence.
 
@@ -90,8 +91,9 @@ class RowBounds:
     window: int
     # Whether rows need a mask that is neither causal nor a sliding window.
     has_other_pattern: bool
+    cache_use: CacheUse | None
     # For `_attend_by_row`: the rows, transformers' arguments to the mask function, and a set that collects the reasons
-    # for the fallback.
+    # for the fallback. Compiled code must not read `pack`, or each number of rows would get a graph of its own.
     pack: Pack
     request: dict[str, Any]
     fallback_reasons: set[str]
@@ -261,6 +263,7 @@ def _row_bounds(
         capability_of(device),
         reach,
         has_other_pattern,
+        pack.cache_use,
         pack,
         request,
         fallback_reasons,
@@ -283,8 +286,8 @@ def _attend(
     states = [tensor.to(dtype) for tensor in (query, key, value)]
     if isinstance(rows, OwnAttention):
         return rows.attend(module, states, options), None
-    if rows.pack.cache_use:
-        states[1:] = through_cache(module, rows.pack.cache_use, states[1], states[2])
+    if rows.cache_use:
+        states[1:] = through_cache(module, rows.cache_use, states[1], states[2])
     if rows.shard:
         return rows.shard.attend(partial(_attend_in_pack, module, rows, options), *states), None
     return _attend_in_pack(module, rows, options, *states), None

@@ -30,8 +30,8 @@ from ds_toolkit.utils.hardware import cpu_has_bf16
 # A GPU's compute capability, or None for a CPU.
 Capability = tuple[int, int] | None
 _WIDEST_HEAD = 256
-# GPUs with less shared memory (8.6, 8.9, 12.x) have no backward kernel for these head sizes.
-_LARGE_SHARED_MEMORY, _AWKWARD_WIDTHS = ((8, 0), (9, 0), (10, 0)), range(193, 225)
+# GPUs with less shared memory (8.6, 8.9, 12.x) have no backward kernel for head sizes between these two.
+_LARGE_SHARED_MEMORY, _AWKWARD_WIDTHS = ((8, 0), (9, 0), (10, 0)), (193, 224)
 # The most keys that one GPU call gathers, as a multiple of all keys, and the most queries in one masked CPU call.
 _GATHERED_PACKS, _MASKED_QUERIES = 4, 256
 # For up to this many queries, the CPU's backward kernel is faster in fp32 than in half precision, by up to four times.
@@ -52,7 +52,9 @@ def kernel_disabled_reason(capability: Capability, dtype: torch.dtype, width: in
         return "the kernel needs an Ampere GPU or a later one"
     if dtype not in (torch.bfloat16, torch.float16):
         return "the kernel needs bf16 or fp16"
-    if width > _WIDEST_HEAD or width % 8 or (width in _AWKWARD_WIDTHS and capability not in _LARGE_SHARED_MEMORY):
+    # Under `torch.compile`, the width may be a symbol, which can be compared but not looked up in a range.
+    is_awkward = capability not in _LARGE_SHARED_MEMORY and _AWKWARD_WIDTHS[0] <= width <= _AWKWARD_WIDTHS[1]
+    if width > _WIDEST_HEAD or width % 8 or is_awkward:
         return f"this GPU has no kernel for heads of {width}"
     return None
 

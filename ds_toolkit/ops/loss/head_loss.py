@@ -25,7 +25,7 @@ from ds_toolkit.ops.tied_embedding import HandOver, handing_over
 
 # The number of logits in a chunk. A GPU needs large products to stay busy. A CPU is faster with tensors that are small
 # enough for its allocator to reuse.
-CHUNK_ELEMENTS = {"cuda": 2**26, "cpu": 2**23}
+CHUNK_ELEMENTS = {"cuda": 2**27, "cpu": 2**23}
 # A GPU multiplies matrices in tiles of this many rows.
 _TILE = 128
 # In fp16, a chunk's gradient is scaled so that its largest entry is about this value. Without that, a probability below

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -43,6 +44,9 @@ def record_logit_transform(model: nn.Module, head: nn.Module, inputs: dict[str, 
 
     Return None if the operations cannot be replayed on a chunk of positions, for example because they use a trained
     weight or the head is called twice.
+
+    A final cast to fp32, such as accelerate adds under autocast, is left out. Every loss computes in fp32 by itself,
+    and copying the logits would more than double the loss's memory traffic.
     """
     recorder = _Recorder({id(buffer): buffer for buffer in model.buffers()})
     with (
@@ -51,13 +55,15 @@ def record_logit_transform(model: nn.Module, head: nn.Module, inputs: dict[str, 
         recorder,
     ):
         model(**inputs)
-    return recorder.steps if recorder.is_faithful else None
+    return recorder.steps[: recorder.needed_steps] if recorder.is_faithful else None
 
 
 @dataclass(eq=False)
 class _Recorder(TorchFunctionMode):
     buffers: dict[int, Tensor]
     steps: list[LogitOperation] = field(default_factory=list)
+    # The number of steps up to the last one that is more than a cast to fp32.
+    needed_steps: int = 0
     logits: Tensor | None = None
     is_faithful: bool = True
 
@@ -80,6 +86,8 @@ class _Recorder(TorchFunctionMode):
                 constant = all(id(value) in self.buffers for value in operands[1:] if isinstance(value, Tensor))
                 self.is_faithful &= name in _REPLAYABLE and constant and bool(args)
                 self.steps.append(LogitOperation(func, tuple(args[1:]), kwargs))
+                is_upcast = name in ("float", "to") and result.dtype == torch.float32
+                self.needed_steps = self.needed_steps if is_upcast else len(self.steps)
             self.logits = result
         elif name == "to" and isinstance(args[0], Tensor) and id(args[0]) in self.buffers:
             self.buffers[id(result)] = result

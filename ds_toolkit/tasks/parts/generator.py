@@ -156,7 +156,14 @@ class TextGenerator(BasePredictor):
         self, model: LoadedModel, groups: list[Group], config: Any, synced_gpus: bool, streamer: Any, slots: int
     ) -> list[list[int]]:
         rules = rules_of(config, self.encoder.source.tokenizer, model.device)
-        sampler = SharedCacheSampler(model.module, model.device, rules, slots, on_tokens=streamer and streamer.put)
+        sampler = SharedCacheSampler(
+            model.module,
+            model.device,
+            rules,
+            slots,
+            replays=model.replays_decoding,
+            on_tokens=streamer and streamer.put,
+        )
         # Rows with the same prompt form one group, so that the prompt is read and stored once.
         joined = [
             group._replace(seeds=[member.seeds[0] for member in members])

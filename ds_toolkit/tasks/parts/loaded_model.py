@@ -35,6 +35,8 @@ class LoadedModel:
     # `BatchFormat` explains these two fields.
     sequence_shard: SequenceShard | None = None
     needs_image: bool = False
+    # Whether the sampler may replay decoding steps as CUDA graphs at any time.
+    replays_decoding: bool = False
     # For a teacher or a reference model: the context in which its forward passes must run.
     running: Callable[[], AbstractContextManager[None]] = nullcontext
     # What identifies the files from which the model was loaded, or None if they do not fully determine the model.

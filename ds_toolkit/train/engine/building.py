@@ -34,7 +34,7 @@ def adapting_engine(model: RankModel) -> Iterator[None]:
     job, strategy = model.job, model.job.strategy
     model.expert_shards = ExpertShards(model.network) if strategy.shards_experts else None
     exact_values = _take_fp32_values(model)
-    if strategy.shards_parameters and job.world.device.type == "cpu":
+    if strategy.shards_parameters:
         reduce_scatter_in_place()
     with (
         gathering_by_block(blocks_of(model.network)) if strategy.shards_parameters else nullcontext(),

@@ -57,7 +57,7 @@ class Kernels:
 
     def __init__(self) -> None:
         self.disabled_reasons: dict[str, str | None] = {
-            "torch_compile": "--torch_compile was not given",
+            "torch_compile": "it was not asked for, and no plan shows that it pays",
             "liger_kernels": "--use_liger_kernel was not given",
             "tiled_mlp": "--tiled_mlp was not given",
             "selective_checkpointing": "it was not asked for, and no plan needs it",
@@ -85,7 +85,9 @@ class Kernels:
             self._record("selective_checkpointing", self._try_selective(job, model), "No selective checkpointing")
         if job.settings.torch_compile:
             blocks = blocks_of(model)
-            self._chosen = CompiledBlocks(blocks, job.world.device, is_selective) if blocks else None
+            self._chosen = (
+                CompiledBlocks(blocks, job.world.device, is_selective, job.has_plain_decoder) if blocks else None
+            )
             self._record("torch_compile", None if blocks else NO_BLOCKS, "Nothing is compiled")
         elif job.settings.use_liger_kernel:
             self._record("liger_kernels", self._try_liger(job, model), "Training without Liger's kernels")

@@ -271,7 +271,9 @@ class Recovery:
         """
         job = self._job
         would_help = flag != "tiled_mlp" or mlps_of(job.meta_model())
-        if getattr(job.settings, flag) is None and would_help and _is_accepted(job, job.strategy, {flag: True}):
+        # The run restarts, and its planner then compiles the blocks only if this flag allows that.
+        values = {flag: True} if "torch_compile" in job.settings.given else {flag: True, "torch_compile": False}
+        if getattr(job.settings, flag) is None and would_help and _is_accepted(job, job.strategy, values):
             return {flag: True}
         return {}
 

@@ -116,7 +116,8 @@ class Rollouts:
         if not job.loaded.paths.shares_cache:
             return PaddedSampler(module, device, rules, slots)
         # A CUDA graph can hold neither ZeRO-3's gathers nor the routing to experts, which waits for the device.
-        replays = bool(compiled) and device.type == "cuda" and self._gathers and not fused_experts(module)
+        is_compiled_dense = bool(compiled) and device.type == "cuda" and not fused_experts(module)
+        replays = self._gathers and (job.can_replay_decoding or is_compiled_dense)
         return SharedCacheSampler(module, device, rules, slots, compiled, replays)
 
 
