@@ -69,6 +69,10 @@ def complete(settings: Settings, trains: bool) -> Settings:
     exclusions.refuse_idle_flags(settings)
     if 0 in (settings.value("max_steps"), settings.value("num_train_epochs")):
         raise UserError("The run would have no steps. Give a positive --max_steps or --num_train_epochs.")
+    if settings.streaming and not settings.step_limit:
+        raise UserError(
+            "--streaming does not count the rows, so the learning rate's schedule needs --max_steps. Add it."
+        )
     return with_early_stopping(settings)
 
 

@@ -82,6 +82,12 @@ EXCLUSIVE_FLAGS = (
     _flags("source_column", ["text_columns"], "each of them names the input"),
     _flags("dataset_text_field", ["source_column", "target_column"], "a whole text has no separate input and answer"),
     _flags("validation_split", ["validation_file", "dataset_test_split"], "each of them names the validation rows"),
+    _flags(
+        "streaming",
+        ["train_weights", "validation_split", "max_train_samples"],
+        "the second needs the number of rows, which a stream does not know",
+    ),
+    _flags("streaming", ["dataset_name", "data_dir"], "a stream reads the files of --train_file, which may be a URL"),
     _flags("bf16", ["fp16"], "a run has one precision"),
     _flags("torch_compile", ["use_liger_kernel"], "each of them replaces the model's kernels"),
     _flags("predict_with_generate", ["prediction_loss_only"], "one turns generation on, and the other turns it off"),
@@ -101,6 +107,7 @@ REQUIREMENTS = {
         *("lora_alpha", "lora_dropout", "lora_target_modules", "lora_target_parameters", "lora_modules_to_save"),
         *("use_dora", "use_rslora"),
     ),
+    "train_file": ("streaming",),
     "do_predict": ("test_file", "max_predict_samples"),
     "dataset_name": ("dataset_config_name", "dataset_train_split", "dataset_test_split"),
     "resume_from_checkpoint": ("allow_changes",),
@@ -110,7 +117,7 @@ REQUIREMENTS = {
 # The flags that do nothing in a run without training, each with the advice to the user.
 TRAINING_ONLY = {
     **dict.fromkeys(("train_weights", "validation_split", "early_stopping_patience", "push_to_hub"), "Drop it."),
-    "loraplus_lr_ratio": "Drop it.",
+    **dict.fromkeys(("loraplus_lr_ratio", "streaming"), "Drop it."),
     "lora_rank": "To evaluate an adapter, give it as --model_name_or_path.",
 }
 # The flags that describe a new adapter.
@@ -158,6 +165,8 @@ OWN_PASS = Feature("embedding, or a module of your own")
 WHOLE_ROWS = Feature("seq2seq, classification and embedding")
 TEXT_TASK = Feature("any task but causal_lm and dpo")
 UNSPLIT_TASK = Feature("any task but causal_lm and distillation")
+STREAMING = _flag("streaming")
+UNSTREAMED_TASK = Feature("any task but causal_lm, seq2seq and distillation")
 DETERMINISTIC_TASK = Feature("preference tasks, distillation and grpo")
 DECODER, ENCODER, ENCODER_DECODER = map(Feature, ("a decoder", "an encoder", "an encoder-decoder"))
 HYBRID = Feature("a model with recurrent layers")
@@ -194,6 +203,12 @@ EXCLUSIONS = (
     Exclusion(IMAGES, (TEXT_TASK,), "that task reads text only", "Use a decoder, with --task causal_lm or dpo."),
     Exclusion(
         SPLIT_ROWS, (UNSPLIT_TASK,), "a row of that task cannot be learnt in pieces", "Use --long_rows cut or drop."
+    ),
+    Exclusion(
+        STREAMING,
+        (UNSTREAMED_TASK, IMAGES),
+        "only rows of text that are learnt token by token are streamed",
+        "Drop --streaming.",
     ),
     Exclusion(
         DETERMINISTIC_TASK,

@@ -95,6 +95,6 @@ UNSUPPORTED = {
     **dict.fromkeys(("truncation_mode", "truncation_side"), "a row that is cut loses its end"),
     "mask_history": "every assistant turn is learnt, unless the data gives it a weight of 0",
     "rope_scaling": "the model's config is used as it is; set the scaling in its config.json",
-    "streaming": "rows are tokenised once, and mapped from disk",
+    "streaming": "--streaming reads files, not datasets by name; give it with --train_file and --max_steps",
     "eos_token": "the tokenizer keeps its end token, and a chat ends as its template does",
 }

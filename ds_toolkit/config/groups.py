@@ -68,6 +68,11 @@ class DataSettings:
     train_file: Names = flag(
         None, "training rows: files, folders or glob patterns of JSON, CSV, Parquet, text, ...", PER_CALL | PATH
     )
+    streaming: bool = flag(
+        False,
+        "read and tokenise --train_file while training, for a large corpus; needs --max_steps",
+        FULL_RUN | PER_CALL | CHECKED,
+    )
     train_weights: list[float] | None = flag(None, "passes over each --train_file in an epoch (default: 1)", CHECKED)
     validation_file: Names = flag(
         None, "rows to evaluate on; several files are scored together, and each separately", FULL_RUN | PER_CALL

@@ -1,64 +1,32 @@
-"""Tokenises a source once, on all cores, into a cached Arrow file.
+"""Tokenises a source once, on all ranks and cores, into a cached Arrow file.
 
 Records are streamed in chunks, so memory use does not grow with the size of the source.
 """
 
 import json
-import multiprocessing
 import os
-import signal
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
-from dataclasses import asdict, dataclass, field
-from itertools import chain, islice
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import datasets
 import pyarrow
 from filelock import FileLock
 
 from ds_toolkit.data import images
-from ds_toolkit.data.checksums import signed_checksum
-from ds_toolkit.data.fields import BadRowError, Fields
-from ds_toolkit.data.records import Record, Source
-from ds_toolkit.distributed.signals import on_parent_exit
-from ds_toolkit.errors import ToolkitError, UserError, explaining_os_errors
+from ds_toolkit.data.records import Source
+from ds_toolkit.data.workers import SCHEMA, Encode, EncodedChunk, Skipped, chunks_of, encode_alone, encode_together
+from ds_toolkit.distributed.world import World
+from ds_toolkit.errors import UserError, explaining_os_errors
 from ds_toolkit.utils.cache_folder import cache_folder
 from ds_toolkit.utils.files import checksum, write_json
 from ds_toolkit.utils.notices import notify
 
 T = TypeVar("T")
-# Tokenises one record. It returns one row, or several if the record is split.
-Encode = Callable[[Fields], Sequence[Any]]
-Chunk = list[tuple[int, Record]]
-_TOKENS = pyarrow.list_(pyarrow.int32())
-_SCHEMA = pyarrow.schema(
-    dict.fromkeys(("input_ids", "labels", "segments", "branches", "prompt_end"), _TOKENS)
-    | dict.fromkeys(("source_size", "target_size", "items", "learnt", "prompt_size", "tokens_cut"), pyarrow.int32())
-    | dict.fromkeys(("reference", "remark", "system", "lost", "unknown"), pyarrow.string())
-    | {"score": pyarrow.float64()}
-    | {"checksum": pyarrow.int64(), "record": pyarrow.large_string(), "images": images.COLUMN}
-    # The origin of the row: its line or row number for messages, its record's index in the source, and that record's
-    # checksum.
-    | {"place": pyarrow.string(), "number": pyarrow.int64(), "raw": pyarrow.int64()}
-)
-# The values of the columns that an encoder may leave out.
-_DEFAULTS: Fields = {"segments": [], "branches": [], "images": [], "tokens_cut": 0, "checksum": 0}
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 1000, 2**20
-_PROBLEMS_REPORTED = 3
-# Set in each forked worker. A worker inherits this function through the fork, so it need not be picklable.
-_work: Callable[[Chunk], Any]
-
-
-@dataclass
-class Skipped:
-    """The number of bad rows that --skip_bad_rows left out, and what is wrong with the first few."""
-
-    count: int = 0
-    # The problems of the first few bad rows, each with its line or row number.
-    problems: list[str] = field(default_factory=list)
 
 
 def read_or_build(path: Path, read: Callable[[], T | None], build: Callable[[], T], failure: str) -> T:
@@ -77,12 +45,12 @@ def read_or_build(path: Path, read: Callable[[], T | None], build: Callable[[], 
 
 
 def encoded(
-    source: Source, digest: str, encode: Encode, key: str, limit: int | None, workers: int
+    source: Source, digest: str, encode: Encode, key: str, limit: int | None, workers: int, world: World | None
 ) -> tuple[datasets.Dataset, Skipped]:
     """Tokenise a data source, or load its tokens from the cache. Return the Arrow table and a summary of skipped rows.
 
-    `key` is the name of the cache file. One rank writes that file while the other ranks wait. The file gets its final
-    name only once it is complete.
+    `key` is the name of the cache file, which gets that name only once it is complete. `workers` is the number of
+    processes for one machine. If `world` is given, all its ranks must call this together, and they share the work.
 
     `digest` is a checksum of the source, taken before this call. If the checksum is different after tokenising, the
     source has changed meanwhile, and `UserError` is raised.
@@ -90,13 +58,16 @@ def encoded(
     path = cache_folder("rows") / f"{key}.arrow"
     partial, metadata_path = path.with_suffix(".partial"), path.with_suffix(".json")
 
-    def build() -> Skipped:
+    def read() -> Skipped | None:
+        return _skipped_if_valid(path, metadata_path)
+
+    def build(chunks: Iterator[EncodedChunk]) -> Skipped:
         if path.exists():
             notify(
                 f"The cached tokens of {source.name} are damaged, or an image has changed, so it is tokenised again."
             )
         try:
-            skipped, left_out = _write(partial, source, encode, limit, workers)
+            skipped, left_out = _write(partial, chunks)
             if source.digest() != digest:
                 raise UserError(f"{source.name} changed while it was read. Start again once it is complete.")
             write_json(
@@ -107,10 +78,50 @@ def encoded(
             partial.unlink(missing_ok=True)
         return skipped
 
-    skipped = read_or_build(
-        path, lambda: _skipped_if_valid(path, metadata_path), build, f"Cannot write the tokenised rows to {path.parent}"
-    )
+    def tokenised(team: World | None) -> Iterator[EncodedChunk]:
+        chunks = chunks_of(islice(enumerate(source.scan()), limit))
+        if team:
+            found = encode_together(encode, chunks, max(1, workers // team.local_size), team)
+        else:
+            found = encode_alone(encode, chunks, workers)
+        for chunk in found:
+            if chunk.bad and not source.skips_bad_rows:
+                raise source.refusal(chunk.bad[0].place, chunk.bad[0].problem)
+            yield chunk
+
+    skipped = _built_together(path, read, build, tokenised(world), world) if world and world.size > 1 else None
+    failure = f"Cannot write the tokenised rows to {path.parent}"
+    skipped = skipped or read_or_build(path, read, lambda: build(tokenised(None)), failure)
     return datasets.Dataset.from_file(str(path)), skipped
+
+
+def _built_together(
+    path: Path,
+    read: Callable[[], Skipped | None],
+    build: Callable[[Iterator[EncodedChunk]], Skipped],
+    chunks: Iterator[EncodedChunk],
+    world: World,
+) -> Skipped | None:
+    """Run the collective iterator `chunks` on all ranks, if any rank's cache lacks the file `path`.
+
+    For each cache folder, the rank that gets the file's lock writes the file. Return None if this rank neither found
+    nor wrote it. The caller then waits for the lock, and reports any error of the disk.
+    """
+    cached, is_writer = None, False
+    with ExitStack() as lock:
+        # A lock that is taken raises `TimeoutError`, which is an `OSError`.
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if not (cached := read()):
+                lock.enter_context(FileLock(path.with_suffix(".lock"), timeout=0))
+                is_writer = True
+        names, writers = zip(*world.gather((path.name, is_writer)), strict=True)
+        # The names differ if the machines have the data at different paths.
+        if any(writers) and len(set(names)) == 1:
+            with suppress(OSError):
+                cached = build(chunks) if is_writer else cached
+            deque(chunks, maxlen=0)
+    return cached
 
 
 def _skipped_if_valid(path: Path, metadata_path: Path) -> Skipped | None:
@@ -126,97 +137,16 @@ def _skipped_if_valid(path: Path, metadata_path: Path) -> Skipped | None:
         return None
 
 
-def _write(
-    path: Path, source: Source, encode: Encode, limit: int | None, workers: int
-) -> tuple[Skipped, dict[str, str]]:
-    """Tokenise a data source into the Arrow file `path`.
-
-    Return two values:
-
-    - a summary of the bad rows that were skipped;
-    - the images that were opened but are not in the Arrow file, because their row was bad or truncated. This is a dict
-      from each image's path to its file size and modification times.
-    """
-
-    def work(chunk: Chunk) -> tuple[Any, list[Record], dict[str, str]]:
-        rows, bad = [], []
-        with images.recording_stamps() as stamps:
-            for number, record in chunk:
-                try:
-                    if record.problem:
-                        raise BadRowError(record.problem)
-                    raw = signed_checksum(json.dumps(record.fields, default=repr).encode())
-                    origin = {"place": record.place, "number": number, "raw": raw}
-                    rows += [_DEFAULTS | {"learnt": row["items"]} | row | origin for row in encode(record.fields)]
-                except BadRowError as problem:
-                    bad.append(Record(record.place, {}, str(problem)))
-        kept = {image["path"] for row in rows for image in row["images"]}
-        return (
-            pyarrow.RecordBatch.from_pylist(rows, _SCHEMA),
-            bad,
-            {file: stamps[file] for file in stamps.keys() - kept},
-        )
-
+def _write(path: Path, chunks: Iterator[EncodedChunk]) -> tuple[Skipped, dict[str, str]]:
+    """Write tokenised chunks to the Arrow file `path`. Return their bad rows' summary and their `images_left_out`."""
     skipped, left_out = Skipped(), dict[str, str]()
     with path.open("wb") as file:
-        with pyarrow.ipc.new_stream(file, _SCHEMA) as writer:
-            for batch, bad, stamps in _parallel_map(work, _chunks(islice(enumerate(source.scan()), limit)), workers):
-                if bad and not source.skips_bad_rows:
-                    raise source.refusal(bad[0].place, bad[0].problem)
-                room = _PROBLEMS_REPORTED - len(skipped.problems)
-                skipped.problems += [f"{record.place}: {record.problem}" for record in bad[:room]]
-                skipped.count += len(bad)
-                left_out |= stamps
-                if batch.num_rows:
-                    writer.write_batch(batch)
+        with pyarrow.ipc.new_stream(file, SCHEMA) as writer:
+            for chunk in chunks:
+                skipped.add(chunk.bad)
+                left_out |= chunk.images_left_out
+                if chunk.rows.num_rows:
+                    writer.write_batch(chunk.rows)
         file.flush()
         os.fsync(file.fileno())
     return skipped, left_out
-
-
-def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[Chunk]:
-    chunk: Chunk = []
-    size = 0
-    for number, record in records:
-        chunk.append((number, record))
-        size += sum(len(str(value)) for value in record.fields.values())
-        if len(chunk) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
-
-
-def _parallel_map(work: Callable[[Chunk], Any], chunks: Iterator[Chunk], workers: int) -> Iterator[Any]:
-    """Yield `work(chunk)` for each chunk in order, with at most two chunks in flight for each worker process.
-
-    A source of fewer than four chunks is processed in this process, because starting workers would cost more.
-    """
-    first = list(islice(chunks, 4))
-    if workers == 1 or len(first) < 4 or multiprocessing.current_process().daemon:
-        yield from map(work, chain(first, chunks))
-        return
-    pending = deque[Future[Any]]()
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _init_worker, (work,))
-    try:
-        for chunk in chain(first, chunks):
-            pending.append(pool.submit(_run_in_worker, chunk))
-            if len(pending) >= 2 * workers:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
-    except BrokenExecutor:
-        raise ToolkitError("A process that tokenises rows was killed. Lower --preprocessing_num_workers.") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _run_in_worker(chunk: Chunk) -> Any:
-    return _work(chunk)
-
-
-def _init_worker(work: Callable[[Chunk], Any]) -> None:
-    """Set up a tokenising process: store the function `work`, ignore Ctrl-C, and exit when the parent process exits."""
-    global _work
-    _work = work
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    on_parent_exit(lambda: os._exit(1))

@@ -16,13 +16,15 @@ from datasets.fingerprint import Hasher
 from numpy.typing import NDArray
 
 from ds_toolkit.compat.arrow import column_of
-from ds_toolkit.data.cache import Skipped, encoded
+from ds_toolkit.data.cache import encoded
 from ds_toolkit.data.examples import Example, RowSchema
 from ds_toolkit.data.fields import Fields, plain_name
 from ds_toolkit.data.images import RowImage
 from ds_toolkit.data.records import Record, Source
 from ds_toolkit.data.sequences import Sequences
 from ds_toolkit.data.survey import group_by_schema
+from ds_toolkit.data.workers import Skipped
+from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils import words
 from ds_toolkit.utils.files import package_checksum
@@ -269,8 +271,12 @@ def load_rows(
     *,
     limit: int | None = None,
     workers: int = 1,
+    world: World | None = None,
 ) -> Rows:
-    """Tokenise a data source, or only its first `limit` rows. The source's files may have different columns."""
+    """Tokenise a data source, or only its first `limit` rows. The source's files may have different columns.
+
+    If `world` is given, all its ranks must call this together, and they share the work.
+    """
     parts, groups = [], group_by_schema(source, recognise)
     # This must follow recognising the schemas, because recognising a chat may give the tokenizer a chat template.
     identity = encoder_identity()
@@ -282,7 +288,7 @@ def load_rows(
             # name.
             name = group.name if group.parts else ""
             key = Hasher.hash((fingerprint, name, schema.folder, group.encodings(), package_checksum()))
-            table, skipped = encoded(group, digest, partial(_rows_of, schema, encode), key, limit, workers)
+            table, skipped = encoded(group, digest, partial(_rows_of, schema, encode), key, limit, workers, world)
             if not len(table):
                 raise UserError(f"Every row of {group.name} is bad. The first, {skipped.problems[0]}.")
             unread = tuple(str(name) for name in columns if plain_name(str(name)) not in schema.columns)

@@ -8,7 +8,7 @@ from ds_toolkit.checkpoints.output_folder import LOSS_CURVE
 from ds_toolkit.models.experts import fused_experts
 from ds_toolkit.models.load.build import is_adapter
 from ds_toolkit.report.card_text import code, data_name, metadata, public, scores_table, table, usage
-from ds_toolkit.report.records import data_record, evaluation_entries, saved_step
+from ds_toolkit.report.records import data_record, evaluation_entries, saved_step, stream_record
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware, words
 
@@ -82,7 +82,8 @@ def _sources(trainer: StepTrainer) -> Iterable[tuple[str, ...]]:
         for part in rows.each_source:
             name = data_name(part.source.name, trainer.job.settings.dataset_name)
             weight = f"{part.passes:g}" if split == "train" else ""
-            yield split, code(name), f"{len(part):,}", f"{data_record(part)['tokens']:,}", weight
+            counts = (stream_record(trainer) if split == "train" else None) or data_record(part)
+            yield split, code(name), f"{counts['rows']:,}", f"{counts['tokens']:,}", weight
 
 
 def _settings(trainer: StepTrainer) -> Iterable[tuple[str, ...]]:

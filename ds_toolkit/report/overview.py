@@ -10,6 +10,7 @@ from ds_toolkit.report.records import (
     data_record,
     evaluation_entries,
     saved_step,
+    stream_record,
     training_entries,
     training_history,
 )
@@ -37,6 +38,9 @@ def header(trainer: StepTrainer) -> dict[str, str]:
     facts |= {
         split: describe_rows(rows, job.task.generates and split == "train") for split, rows in job.splits.items()
     } | job.task.facts()
+    if stream := stream_record(trainer):
+        files = f"{words.counted(stream['files'], 'file')} of {words.size(stream['bytes'])}"
+        facts["train"] = f"streamed from {files}. The first window has\n{facts['train']}"
     devices = words.counted(world.size * len(job.devices), "CPU rank" if world.device.type == "cpu" else "GPU")
     facts["strategy"] = f"{job.strategy.name} on {devices} ({hardware.device_name(world.device)}), {settings.precision}"
     if job.strategy.is_split:
@@ -98,6 +102,10 @@ def summary(trainer: StepTrainer, ranks: list[dict[str, Any]]) -> dict[str, str]
     facts = {
         "trained": f"{words.counted(total.steps, 'step')}, {total.tokens:,} tokens in {words.duration(total.seconds)}"
     }
+    if stream := stream_record(trainer):
+        losses = {"rows_cut": "cut to length", "rows_too_long": "left out as too long", "rows_skipped": "skipped"}
+        clauses = (f"{stream[name]:,} {text}" for name, text in losses.items() if stream[name])
+        facts["streamed"] = ", ".join([f"{words.counted(stream['rows'], 'row')} read", *clauses])
     if trainer.reference.seconds:
         facts["trained"] += f", after {words.duration(trainer.reference.seconds)} for the reference"
     if (goodput := trainer.goodput.report()) and goodput["launches"] > 1:

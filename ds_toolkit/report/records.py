@@ -14,6 +14,7 @@ from ds_toolkit.data.rows import Rows
 from ds_toolkit.tokenize.encoder import NO_LIMIT
 from ds_toolkit.train.evaluation.earlier_scores import SET_ASIDE
 from ds_toolkit.train.evaluation.early_stopping import standing
+from ds_toolkit.train.step.streaming import StreamSource
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware
 from ds_toolkit.utils.files import write_atomically
@@ -110,6 +111,7 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
         "versions": hardware.versions(),
         "hardware": hardware.describe(job.world.device),
         "data": {split: data_record(rows) for split, rows in job.splits.items()},
+        "stream": stream_record(trainer),
         "fast_paths": {name: reason is None for name, reason in fast_paths.items()},
         "fast_paths_off": {name: reason for name, reason in fast_paths.items() if reason},
         "training": asdict(meter.total)
@@ -124,6 +126,15 @@ def run_record(trainer: StepTrainer, ranks: list[dict[str, int]]) -> dict[str, A
         "recoveries": trainer.recoveries,
         "ranks": ranks,
     }
+
+
+def stream_record(trainer: StepTrainer) -> dict[str, Any] | None:
+    """Describe the files of a run with --streaming, and count the rows that it has read. Otherwise return None."""
+    if not (isinstance(trainer.source, StreamSource) and trainer.job.stream):
+        return None
+    shards = trainer.job.stream.corpus.shards
+    files = {"files": len(shards), "bytes": sum(shard.size for shard in shards), "first_file": shards[0].name}
+    return files | trainer.source.totals()
 
 
 def data_record(rows: Rows) -> dict[str, Any]:

@@ -80,7 +80,9 @@ class EarlierRun:
         """Return the flags that evaluate on the run's validation files or else on its training rows, or {}."""
         if flags := self.validation_flags():
             return flags
-        flags = self._existing(self.flags("train_file", *_DATASETS, *_READING))
+        # One file stands for a streamed corpus, which may be too large to read.
+        one_file = {"train_file": stream["first_file"]} if (stream := self.record.get("stream")) else {}
+        flags = self._existing(self.flags("train_file", *_DATASETS, *_READING) | one_file)
         if "train_file" in flags:
             flags["validation_file"] = flags.pop("train_file")
         elif "dataset_name" in flags:

@@ -21,7 +21,8 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.setup.arguments import require_trackers
 from ds_toolkit.setup.images import for_text_alone, for_text_or_images
 from ds_toolkit.setup.resolve_settings import has_rows, is_planned_device, resolve_inputs, with_packed_batch
-from ds_toolkit.setup.rows import Sources, load_splits
+from ds_toolkit.setup.rows import Sources, load_splits, reading_for
+from ds_toolkit.setup.streaming import open_corpus, stream_of
 from ds_toolkit.tasks.choose import choose_task
 from ds_toolkit.tasks.task import Task
 from ds_toolkit.train.evaluation.earlier_scores import set_aside_unlike_scores
@@ -48,6 +49,8 @@ def build_job(
     require_trackers(settings)
     is_loaded = source is not None
     settings, source, sources = resolve_inputs(settings, world, source, sources, checkpoint)
+    if opening := open_corpus(settings, reading_for(settings, source), world) if settings.streaming else None:
+        sources = {"train": [opening.source], **sources}
     if source.stored_quantisation and source.stored_quantisation.get("dequantize"):
         notify(f"The model is stored in {source.stored_quantisation['quant_method']}, and is dequantised to load.")
     needed = _needed_sources(settings, sources)
@@ -57,7 +60,7 @@ def build_job(
 
     def tokenised(source: ModelSource, settings: Settings) -> tuple[Task, dict[str, Rows]]:
         task = choose_task(source, settings, joined.get("train"), joined, metrics)
-        return task, load_splits(needed, task, resumes=checkpoint is not None)
+        return task, load_splits(needed, task, resumes=checkpoint is not None, world=world)
 
     if is_loaded:
         task, rows = for_text_alone(tokenised, source, settings)
@@ -92,6 +95,9 @@ def build_job(
         data=encoding_record(task),
         tokens_per_value=_vision_cost(task.source, settings) if task.encoder.images else 0.0,
     )
+    if opening:
+        stream = stream_of(opening, job.rows, task, world)
+        job = replace(job, train=stream.opening, stream=stream)
     if job.train is not None and not job.step_order():
         raise UserError(
             f"--dataloader_drop_last would drop all {len(job.train)} rows, since a step has "
@@ -132,8 +138,12 @@ def resumed_job(job: Job, checkpoint: Checkpoint | None, ds_template: Config) ->
     """
     settings, task, rows = job.settings, job.task, job.rows
     seed, scheduler = job.step_order().seed, ds_template.get("scheduler")
-    identity = job.world.on_main_without_timeout(lambda: run_identity(settings, task, rows.digest(), seed, scheduler))
-    job = replace(job, data=job.data | {"raw_rows": rows.raw_digest()}, identity=identity, resumed=checkpoint)
+    # A stream is known by its first rows, and by the names and sizes of its files.
+    files = job.stream.corpus.digest() if job.stream else ""
+    identity = job.world.on_main_without_timeout(
+        lambda: run_identity(settings, task, rows.digest() + files, seed, scheduler)
+    )
+    job = replace(job, data=job.data | {"raw_rows": rows.raw_digest() + files}, identity=identity, resumed=checkpoint)
     if checkpoint:
         checkpoint.state["run"] = job.world.on_main(lambda: upgraded_identity(checkpoint, identity, settings, task))
         changes = check_resume_changes(checkpoint, identity, job.data, job.settings.allow_changes)

@@ -1,19 +1,20 @@
 """Load and tokenise each split's rows, and report the rows and tokens that training will not use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from ds_toolkit.config.settings import Settings, listed
-from ds_toolkit.data.cache import Skipped
 from ds_toolkit.data.examples import Example
 from ds_toolkit.data.fields import plain_name
 from ds_toolkit.data.records import Reading, Source
 from ds_toolkit.data.rows import Row, Rows, load_rows
 from ds_toolkit.data.shuffle import sampled, seeded_permutation
 from ds_toolkit.data.sources.readers import dataset_sources, file_source, folder_sources
+from ds_toolkit.data.workers import Skipped
+from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.metrics.text import require_metrics
 from ds_toolkit.models.source import ModelSource
@@ -46,7 +47,8 @@ def reading_for(settings: Settings, model: ModelSource) -> Reading:
 def find_sources(settings: Settings, model: ModelSource) -> Sources:
     """Return each split's data sources: the files, folders or datasets that the flags name.
 
-    A flag such as --validation_file overrides the same split of --dataset_name or --data_dir.
+    A flag such as --validation_file overrides the same split of --dataset_name or --data_dir. Under --streaming, the
+    training files are left out: see `setup.streaming`.
     """
     reading, found = reading_for(settings, model), {}
     if settings.dataset_name:
@@ -56,7 +58,7 @@ def find_sources(settings: Settings, model: ModelSource) -> Sources:
     if settings.data_dir:
         found = folder_sources(settings.data_dir, reading)
     sources = {split: [source] for split, source in found.items()}
-    for split in ("train", "validation", "test"):
+    for split in ("validation", "test") if settings.streaming else ("train", "validation", "test"):
         if names := listed(getattr(settings, f"{split}_file")):
             sources[split] = [file_source(name, f"--{split}_file", reading, split) for name in names]
     if settings.validation_split and (unused := sources.pop("validation", None)):
@@ -64,14 +66,14 @@ def find_sources(settings: Settings, model: ModelSource) -> Sources:
     return sources
 
 
-def load_splits(sources: Sources, task: Task, resumes: bool = False) -> dict[str, Rows]:
+def load_splits(sources: Sources, task: Task, resumes: bool = False, world: World | None = None) -> dict[str, Rows]:
     """Tokenise the rows of each split, and apply --validation_split.
 
     The data is refused if tokenising loses too much of it, for example because many rows are too long. `resumes` says
     that the run continues from a checkpoint. The check is then skipped, because the run has already trained on this
-    data.
+    data. If `world` is given, all its ranks must call this together, and they share the tokenising.
     """
-    rows = {split: _tokenised(parts, split, task) for split, parts in sources.items()}
+    rows = {split: _tokenised(parts, split, task, world) for split, parts in sources.items()}
     if "train" in rows and task.settings.validation_split:
         # This comes before long rows are dropped, so that the held-out rows depend on the seed alone.
         rows["train"], rows["validation"] = _hold_out(rows["train"], task.settings)
@@ -85,7 +87,7 @@ def load_splits(sources: Sources, task: Task, resumes: bool = False) -> dict[str
     return rows
 
 
-def _tokenised(sources: Sequence[Source], split: str, task: Task) -> Rows:
+def _tokenised(sources: Sequence[Source], split: str, task: Task, world: World | None) -> Rows:
     settings = task.settings
     limits = {"train": settings.max_train_samples, "validation": settings.max_eval_samples}
     weights = settings.train_weights if split == "train" and settings.train_weights else [1.0] * len(sources)
@@ -95,22 +97,18 @@ def _tokenised(sources: Sequence[Source], split: str, task: Task) -> Rows:
             "Give one for each --train_file."
         )
 
-    limit, alphabet = limits.get(split, settings.max_predict_samples), alphabet_of(task)
+    limit = limits.get(split, settings.max_predict_samples)
     if limit and settings.sample_rows == "random":
         sources = [sampled(source, limit, settings.row_seed) for source in sources]
-
-    def encode(example: Example) -> list[Row]:
-        # A test record gets one prediction, so it is never split into several rows.
-        rows = [task.encoder.encode(example)] if split == "test" else task.encoder.encode_all(example)
-        return alphabet.marked(rows, example) if alphabet else rows
 
     load = partial(
         load_rows,
         recognise=partial(schema_for, task, split),
-        encode=encode,
+        encode=encoder_for(task, split),
         encoder_identity=lambda: (task.token_cache_key(), split == "test"),
         limit=limit,
-        workers=settings.preprocessing_num_workers or min(hardware.usable_cores(), _MOST_WORKERS),
+        workers=worker_count(settings),
+        world=world,
     )
     parts = []
     for source, weight in zip(sources, weights, strict=True):
@@ -120,6 +118,23 @@ def _tokenised(sources: Sequence[Source], split: str, task: Task) -> Rows:
     rows = Rows.joined(parts)
     note_skipped(rows)
     return rows
+
+
+def encoder_for(task: Task, split: str) -> Callable[[Example], list[Row]]:
+    """Return the function that tokenises one example of a split."""
+    alphabet = alphabet_of(task)
+
+    def encode(example: Example) -> list[Row]:
+        # A test record gets one prediction, so it is never split into several rows.
+        rows = [task.encoder.encode(example)] if split == "test" else task.encoder.encode_all(example)
+        return alphabet.marked(rows, example) if alphabet else rows
+
+    return encode
+
+
+def worker_count(settings: Settings) -> int:
+    """Return how many processes tokenise on one machine."""
+    return settings.preprocessing_num_workers or min(hardware.usable_cores(), _MOST_WORKERS)
 
 
 def alphabet_of(task: Task) -> Alphabet | None:
@@ -180,7 +195,7 @@ def _usable(rows: Rows, split: str, task: Task) -> Rows:
             if not part.column("items").any():
                 raise UserError(f"No row of {part.source.name} has anything left to learn: {_why_empty(part, task)}")
         kept = [within_length(part, task) for part in rows.each_source]
-        rows = Rows.joined([_with_items(part, split, task) for part in kept if len(part)])
+        rows = Rows.joined([with_items(part, split, task) for part in kept if len(part)])
     for part in rows.each_source:
         note_remarks(part, split)
     is_generated = split == "test" or (split == "validation" and task.settings.predict_with_generate)
@@ -211,7 +226,7 @@ def _why_empty(rows: Rows, task: Task) -> str:
     return task.encoder.why_unlearnt(is_cut=bool(rows.column("tokens_cut")[rows.column("items") == 0].any()))
 
 
-def _with_items(rows: Rows, split: str, task: Task) -> Rows:
+def with_items(rows: Rows, split: str, task: Task) -> Rows:
     """Leave out the training rows that add nothing to the loss."""
     is_empty = rows.column("items") == 0
     if not is_empty.any():

@@ -59,6 +59,7 @@ from ds_toolkit.train.step.grpo import RolloutSource
 from ds_toolkit.train.step.on_policy import OnPolicySource
 from ds_toolkit.train.step.runner import StepRunner, TorchRunner, ZeroRunner
 from ds_toolkit.train.step.source import StepSource
+from ds_toolkit.train.step.streaming import StreamSource
 from ds_toolkit.train.trainer import StepTrainer
 from ds_toolkit.utils import hardware
 
@@ -178,6 +179,8 @@ def build_trainer(
         sum_partial_results_in_fp32()
     if settings.precision != "fp32" and not strategy.uses_deepspeed:
         autocast_grouped_products()
+    if job.stream:
+        cleanup.enter_context(job.stream.running())
     is_stored = bool(job.second_model or (model is None and job.source.weights))
     with ExitStack() as loaded:
         # Write any model files first. Once `TrainingArguments` exist, ZeRO-3 shards every model that is built.
@@ -219,12 +222,18 @@ def build_trainer(
 
         stage = Stage(model, placement, job.dims.stage, world.device)
         rank_model, runner_class = RankModel(job, model, StagedModel(stage), stage), PipelineRunner
-    source_class = RolloutSource if job.task.rewarded else OnPolicySource if job.task.sampling else StepSource
-    runner = (make_runner or runner_class)(source_class(rank_model))
+    runner = (make_runner or runner_class)(_step_source(rank_model))
     trainer = StepTrainer(runner, arguments, screen.track, scheduler)
     open_model = (lambda: _second_model(trainer.job)) if job.second_model else partial(_own_reference, trainer)
     trainer.reference = replace(reference, open_model=open_model, track=trainer.track)
     return trainer
+
+
+def _step_source(model: RankModel) -> StepSource:
+    job = model.job
+    if job.task.sampling:
+        return RolloutSource(model) if job.task.rewarded else OnPolicySource(model)
+    return StreamSource(model) if job.stream else StepSource(model)
 
 
 @contextmanager

@@ -27,6 +27,7 @@ def features_of(task: type[Task], source: ModelSource) -> dict[exclusions.Featur
         exclusions.CLASSIFIES: task.head is Head.CLASSIFIER,
         exclusions.TEXT_TASK: not task.takes_images,
         exclusions.UNSPLIT_TASK: not task.splits_rows,
+        exclusions.UNSTREAMED_TASK: not (task.splits_rows or task.head is Head.SEQ2SEQ_LM),
         exclusions.DETERMINISTIC_TASK: task.is_deterministic,
     }
     of_model = {

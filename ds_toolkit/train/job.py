@@ -23,6 +23,7 @@ from ds_toolkit.config.exclusions import require_compatible
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import ParallelDims, Strategy
 from ds_toolkit.data.rows import Rows
+from ds_toolkit.data.streaming.stream import Stream
 from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.inspect.fp16_overflow import known_overflow
@@ -104,6 +105,8 @@ class Job:
     loaded: LoadedModel = field(default_factory=LoadedModel)
     # Whether the ranks get a model that is loaded already, as from `Model`. Tensor parallelism has to load its own.
     is_model_given: bool = False
+    # Under --streaming: where the training rows come from. `train` then has only those that are being trained on.
+    stream: Stream | None = None
 
     def __post_init__(self) -> None:
         require_compatible(self.settings, features_of(type(self.task), self.source), self.strategy)
@@ -247,7 +250,9 @@ class Job:
         settings = self.settings
         assert self.train is not None and settings.global_batch_size
         seed = settings.row_seed if settings.train_sampling_strategy == "random" else None
-        order = StepOrder.over(self.train, settings.global_batch_size, seed, settings.dataloader_drop_last)
+        # A stream makes its own steps. This order then only shows what they are like.
+        drops_last = settings.dataloader_drop_last and not self.stream
+        order = StepOrder.over(self.train, settings.global_batch_size, seed, drops_last)
         order.start, order.repeats = Position(self.began.epoch), settings.value("num_iterations")
         if self.resumed and self.steps_done > self.began.step:
             left_at, run = Position(**self.resumed.state["position"]), self.resumed.state["run"]

@@ -6,7 +6,7 @@ The Trainer wraps the model, builds the optimizer and the scheduler, and calls c
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -114,6 +114,7 @@ class StepTrainer(OpenTrainer):
             except Exception as error:
                 self.checkpointer.wait_after(error)
                 raise
+        self.source.end()
         self.checkpointer.wait()
         self.stopping.raise_if_failed()
         return output._replace(training_loss=output.metrics["train_loss"])
@@ -186,12 +187,9 @@ class StepTrainer(OpenTrainer):
     # The loop.
 
     def train_epoch(self, loader: StepLoader, epochs_done: int) -> None:
-        order = loader.sampler
-        order.epoch = order.start.epoch + epochs_done
         # A callback may have stopped the run before its first step.
         if not self.control.should_training_stop:
-            skipped = 0 if epochs_done else len(order) - order.steps_from(order.start)
-            for number, loaded in enumerate(self.stopping.sharing_loader_errors(loader), skipped + 1):
+            for loaded, epochs, ends_epoch in self.source.steps_of_epoch(loader, epochs_done, self._loader_for):
                 # Seed for `on_step_begin`, so that callbacks draw the same random numbers after a resume. The runner
                 # seeds again for the step's passes.
                 seed_step(self.job, self.state.global_step)
@@ -205,13 +203,13 @@ class StepTrainer(OpenTrainer):
                 self.progress.schedule.after_step()
                 self.model_wrapped.zero_grad()
                 self.state.global_step += 1
-                self.state.epoch = order.epoch + number / len(order)
+                self.state.epoch = epochs
                 self._notify("on_step_end")
                 self._log_evaluate_and_save()
                 if self.control.should_epoch_stop or self.control.should_training_stop:
                     break
                 # The epoch's own evaluation and checkpoint come first.
-                if number < len(order):
+                if not ends_epoch:
                     self._save_by_clock()
             self._notify("on_epoch_end")
             self._log_evaluate_and_save()
@@ -305,13 +303,16 @@ class StepTrainer(OpenTrainer):
     # The dataloader, the optimizer and the scheduler.
 
     def get_train_dataloader(self) -> StepLoader:
+        return self._loader_for(self.source.loader_dataset(), self.job.step_order())
+
+    def _loader_for(self, dataset: Any, steps: Iterable[Any]) -> StepLoader:
         job, arguments = self.job, self.args
         has_workers = arguments.dataloader_num_workers > 0
         return StepLoader(
-            ErrorsAsItems(self.source.loader_dataset()),
+            ErrorsAsItems(dataset),
             # A plain module's dataset is the user's code. It may draw random numbers, so it must not race with a step.
             ahead_for=job.world.device if job.task.has_tokens else None,
-            sampler=job.step_order(),
+            sampler=steps,
             batch_size=None,
             num_workers=arguments.dataloader_num_workers,
             pin_memory=arguments.dataloader_pin_memory,
@@ -336,6 +337,8 @@ class StepTrainer(OpenTrainer):
             left = max_steps - (order.start.epoch - began.epoch) * len(order) - done_in_epoch
         # `max_steps` is compared only after a step, so a finished run must have no epoch left to enter.
         epochs = math.ceil((done_in_epoch + left) / len(order)) if left > 0 else 0
+        # A stream's epochs have an unknown number of steps. The run ends at `max_steps` in any case.
+        epochs = left + 1 if epochs and self.job.stream else epochs
         return epochs, *others, done + max(0, left)
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:

@@ -10,7 +10,7 @@ import shutil
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from ds_toolkit.errors import UserError, explaining_os_errors, first_line, require_extra
 from ds_toolkit.utils.notices import to_standard_error
@@ -109,6 +109,52 @@ def _version(details: dict[str, Any]) -> str:
     return repr([details.get("size"), marks or _THIS_PROCESS])
 
 
+class RemoteFile(NamedTuple):
+    # The file's path in the store.
+    path: str
+    size: int
+    version: str
+
+
+class Listing(NamedTuple):
+    """What a URL names. Paths are relative to `parent_url`, the folder above the URL's last part or first wildcard."""
+
+    parent_url: str
+    # The file or the folder, or the matches of the pattern.
+    matches: list[Path]
+    files: dict[Path, RemoteFile]
+
+
+def listing(url: str, is_wanted: Callable[[Path], bool] = lambda _: True) -> Listing:
+    """List the files of a URL that names a file, a folder or a pattern. `is_wanted` gets each path within a folder."""
+    location = at_url(url)
+    files, path = location.fs, location.path
+    # The paths keep the folders below the pattern's fixed start, because a folder's name may give a split.
+    parent, parent_url = (re.split(r"[*?[]", name)[0].rpartition("/")[0] for name in (path, url.rstrip("/")))
+
+    def relative(name: str) -> Path:
+        found = Path(name.removeprefix(parent).lstrip("/"))
+        if ".." in found.parts:
+            raise UserError(f'{url} has a file whose name contains "..". Rename or remove {name}.')
+        return found
+
+    def described(name: str, details: dict[str, Any]) -> RemoteFile:
+        return RemoteFile(name, details.get("size") or 0, _version(details))
+
+    with explaining_os_errors(f"Cannot read {url}", CHECK_ACCESS):
+        matches = _glob(files, path, parent) if glob.has_magic(path) else [path]
+        found = {
+            relative(name): described(name, details or files.info(name))
+            for match in matches
+            for name, details in files.find(match, detail=True).items()
+            # Web consoles represent a folder as an empty object whose name ends in a slash.
+            if not name.endswith("/") and is_wanted(Path(name.removeprefix(match).lstrip("/")))
+        }
+    if not found:
+        raise UserError(f"There is nothing at {url}. {CHECK_ACCESS}")
+    return Listing(parent_url, [*map(relative, matches)], found)
+
+
 def download(url: str, cache: Path, is_wanted: Callable[[Path], bool] = lambda _: True) -> list[Path]:
     """Copy the file, the folder or the matches of the pattern `url` into the folder `cache`, and return the copies.
 
@@ -118,36 +164,16 @@ def download(url: str, cache: Path, is_wanted: Callable[[Path], bool] = lambda _
     import xxhash
     from filelock import FileLock
 
-    location = at_url(url)
-    files, path = location.fs, location.path
+    found = listing(url, is_wanted)
+    versions = sorted((file.path, file.version) for file in found.files.values())
+    folder = cache / xxhash.xxh3_64_hexdigest(repr((url, versions)).encode())
     with explaining_os_errors(f"Cannot read {url}", CHECK_ACCESS):
-        # The copies keep the folders below the pattern's fixed start, because a folder's name may give a split.
-        parent = re.split(r"[*?[]", path)[0].rpartition("/")[0]
-        matches = _glob(files, path, parent) if glob.has_magic(path) else [path]
-        listed = {match: files.find(match, detail=True) for match in matches}
-
-        def relative(name: str) -> Path:
-            found = Path(name.removeprefix(parent).lstrip("/"))
-            if ".." in found.parts:
-                raise UserError(f'{url} has a file whose name contains "..". Rename or remove {name}.')
-            return found
-
-        versions = {
-            name: _version(details or files.info(name))
-            for match, inside in listed.items()
-            for name, details in inside.items()
-            # Web consoles represent a folder as an empty object whose name ends in a slash.
-            if not name.endswith("/") and is_wanted(Path(name.removeprefix(match).lstrip("/")))
-        }
-        if not versions:
-            raise UserError(f"There is nothing at {url}. {CHECK_ACCESS}")
-        folder = cache / xxhash.xxh3_64_hexdigest(repr((url, sorted(versions.items()))).encode())
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if missing := [name for name in versions if not (folder / relative(name)).exists()]:
+            if missing := [path for path in found.files if not (folder / path).exists()]:
                 to_standard_error(f"Downloading {url} ...")
-            for name in missing:
-                (folder / relative(name)).parent.mkdir(parents=True, exist_ok=True)
-                files.get_file(name, str(unfinished := folder.with_suffix(".partial")))
-                unfinished.replace(folder / relative(name))
-    return [copy for match in matches if (copy := folder / relative(match)).exists()]
+            for path in missing:
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                at_url(url).fs.get_file(found.files[path].path, str(unfinished := folder.with_suffix(".partial")))
+                unfinished.replace(folder / path)
+    return [folder / match for match in found.matches if (folder / match).exists()]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ds_toolkit.data import cache
+from ds_toolkit.data import cache, workers
 from ds_toolkit.data.records import Reading
 from ds_toolkit.data.sources.readers import file_source, listed_source
 from ds_toolkit.errors import UserError
@@ -153,7 +153,7 @@ def test_a_tokenizers_last_call_is_no_part_of_the_key():
 
 
 def test_workers_keep_the_order_and_find_the_first_bad_row(monkeypatch):
-    monkeypatch.setattr(cache, "_CHUNK_ROWS", 3)
+    monkeypatch.setattr(workers, "_CHUNK_ROWS", 3)
     records = [{"text": f"row {number}"} for number in range(50)]
     task, rows = load(listed_source("rows", records), preprocessing_num_workers=3)
     assert [{"text": task.encoder.decode(tokens)} for tokens in rows.values("input_ids")] == records

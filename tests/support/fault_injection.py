@@ -22,6 +22,7 @@ from ds_toolkit import run
 from ds_toolkit.batching.steps import StepBuilder
 from ds_toolkit.checkpoints import storage
 from ds_toolkit.compat.startup import collectives_started
+from ds_toolkit.data.streaming import corpus
 from ds_toolkit.distributed import rank_device, signals
 from ds_toolkit.ops.attention import packing
 from ds_toolkit.setup import startup as trainer_builder
@@ -269,6 +270,11 @@ def without_memory_count():
 
 def without_trial():
     run.try_worst_case = lambda *_: None
+
+
+def with_small_windows():
+    """A stream's window then holds two or three of the tests' rows."""
+    corpus.WINDOW_CHARACTERS = 1000
 
 
 def as_card_before_ampere():

@@ -51,12 +51,12 @@ def folder_sources(name: str, reading: Reading) -> dict[str, Source]:
 def _files_source(files: list[DataFile], name: str, reading: Reading) -> Source:
     if reading.document_per and not any(file.format in TEXTS for file in files):
         notify(f"--document_per applies to .txt and .md files, and {name} has none.")
-    source = Source.joined([_file_source(file, reading) for file in files], f"{name} ({len(files)} files)")
+    source = Source.joined([source_of_file(file, reading) for file in files], f"{name} ({len(files)} files)")
     # Show the URL, and not the path of the downloaded copy.
     return replace(source, name=name) if is_url(name) and len(files) == 1 else source
 
 
-def _file_source(file: DataFile, reading: Reading) -> Source:
+def source_of_file(file: DataFile, reading: Reading) -> Source:
     scans: list[Scan] = []
     paths = () if file.format in ("parquet", "tokens") else (file.path, file.target)
     texts = [lines.TextFile(path, reading) for path in paths if path]

@@ -121,7 +121,8 @@ def _plan(checkpointer: Checkpointer, arguments: TrainingArguments, saves_model:
         model = width * counts.total
         weights = _FP32_BYTES * counts.trained + frozen_width * (counts.total - counts.trained)
     optimizer = 0 if arguments.save_only_model else round(state_width(job.settings.optim) * counts.trained)
-    epoch_steps = len(job.step_order())
+    # A stream is taken to last for the whole run.
+    epoch_steps = job.step_count() if job.stream else len(job.step_order())
     last_step = job.began.step + (job.settings.step_limit or math.ceil(arguments.num_train_epochs * epoch_steps))
     saves = count_saves(arguments, range(job.steps_done + 1, last_step + 1), epoch_steps)
     limit = job.settings.forwarded.get("save_total_limit") or 0

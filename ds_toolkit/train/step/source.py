@@ -3,12 +3,13 @@
 `StepSource` reads rows that exist before training. A subclass can generate rows during training, as for GRPO.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import TrainerState
 
 from ds_toolkit.batching.batches import Batch
@@ -20,6 +21,7 @@ from ds_toolkit.train.engine.rank_model import RankModel
 from ds_toolkit.train.evaluation.evaluator import Evaluator, ForwardBatches
 from ds_toolkit.train.evaluation.metric_sums import MetricSums
 from ds_toolkit.train.job import Job
+from ds_toolkit.train.step.loader import StepLoader
 from ds_toolkit.train.step.stopping import Stopping
 
 
@@ -28,6 +30,18 @@ def seed_step(job: Job, steps_done: int) -> None:
     # Ranks get different dropout masks, except for the tensor-parallel ranks of one layer, whose masks must be equal.
     stream = job.world.rank // job.dims.tensor
     torch.manual_seed(int(np.random.SeedSequence([job.settings.seed, steps_done, stream]).generate_state(1)[0]))
+
+
+class LoadedStep(NamedTuple):
+    """A dataloader's item, with the number of epochs that are done after it, and whether it is its epoch's last."""
+
+    step: Step
+    epochs: float
+    ends_epoch: bool
+
+
+# Makes a dataloader from a dataset of steps, and the row indices of each step.
+LoaderFactory = Callable[[Any, Iterable[NDArray[np.int64]]], StepLoader]
 
 
 class StepSource:
@@ -60,6 +74,17 @@ class StepSource:
 
     def begin(self) -> None:
         """A hook for subclasses that need the model's initial weights. It runs before any checkpoint is loaded."""
+
+    def end(self) -> None:
+        """A hook for subclasses. It runs after the last step."""
+
+    def steps_of_epoch(self, loader: StepLoader, epochs_done: int, loader_for: LoaderFactory) -> Iterator[LoadedStep]:
+        """Yield the steps that are left of an epoch, after the `epochs_done` that this `train` call has finished."""
+        order = loader.sampler
+        order.epoch = order.start.epoch + epochs_done
+        skipped = 0 if epochs_done else len(order) - order.steps_from(order.start)
+        for number, step in enumerate(self.stopping.sharing_loader_errors(loader), skipped + 1):
+            yield LoadedStep(step, order.epoch + number / len(order), number == len(order))
 
     def next_step(self, loaded: Step, state: TrainerState) -> Step:
         """Return the step to train on, given the dataloader's item `loaded`.
