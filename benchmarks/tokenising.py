@@ -38,7 +38,7 @@ def anonymous_bytes(process: psutil.Process) -> int:
     """Of it and its workers, with what they share counted once. Mapped files are the system's to drop."""
     total = 0
     with suppress(psutil.Error):
-        for each in (process, *process.children()):
+        for each in (process, *process.children(recursive=True)):
             with suppress(OSError):
                 found = re.search(r"Pss_Anon:\s+(\d+)", Path(f"/proc/{each.pid}/smaps_rollup").read_text())
                 total += 1024 * int(found[1]) if found else 0

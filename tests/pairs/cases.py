@@ -1,6 +1,7 @@
 """A combination's model, rows and flags, and the plain PyTorch process to hold its run against."""
 
 import copy
+import math
 import shutil
 from functools import partial
 from itertools import count, groupby
@@ -59,6 +60,9 @@ class Case:
             "fp16": combination.precision == "fp16" or None,
             "selective_checkpointing": combination.checkpointing == "selective" or None,
         }
+        if combination.reading == "streamed":
+            steps = math.ceil(len(self.rows) / self.flags["global_batch_size"]) * self.flags["num_train_epochs"]
+            self.flags |= {"streaming": True, "max_steps": steps}
         if combination.prefixes != "apart" or self.task not in ("seq2seq", "classification", "embedding"):
             self.flags["share_prefixes"] = combination.prefixes != "apart"
         if self.task in ("dpo", "kto", "orpo", "simpo"):

@@ -7,22 +7,24 @@ from typing import NamedTuple
 
 from ds_toolkit.config import exclusions as table
 
-_OF_DECODERS = {table.DECODER_TASK, table.TEXT_TASK}
+_UNSTREAMED = {table.UNSTREAMED_TASK}
+_OF_DECODERS = {table.DECODER_TASK, table.TEXT_TASK} | _UNSTREAMED
 _NO_PLAN = {table.DENSE, table.NO_TENSOR_PLAN}
 _OFFLOAD_3 = {table.ZERO_3, table.OFFLOAD}
 # Each dimension's values, with their features in the table of what goes together.
 DIMENSIONS = {
     "task": {
-        **{name: {table.DECODER_TASK} for name in ("causal_lm", "dpo")},
+        "causal_lm": {table.DECODER_TASK},
+        "dpo": {table.DECODER_TASK} | _UNSTREAMED,
         **dict.fromkeys(("kto", "orpo", "simpo"), _OF_DECODERS),
         "reward": _OF_DECODERS | {table.CLASSIFIES},
-        "distillation": _OF_DECODERS | {table.SECOND_MODEL},
+        "distillation": _OF_DECODERS - _UNSTREAMED | {table.SECOND_MODEL},
         "on_policy": _OF_DECODERS | {table.SECOND_MODEL, table.ON_POLICY},
         # "episodes" is GRPO in an environment with a tool.
         **dict.fromkeys(("grpo", "episodes"), _OF_DECODERS | {table.GRPO}),
         "seq2seq": {table.SEQ2SEQ, table.WHOLE_ROWS, table.TEXT_TASK},
-        "classification": {table.CLASSIFIES, table.WHOLE_ROWS, table.TEXT_TASK},
-        "embedding": {table.WHOLE_ROWS, table.TEXT_TASK, table.OWN_PASS},
+        "classification": {table.CLASSIFIES, table.WHOLE_ROWS, table.TEXT_TASK} | _UNSTREAMED,
+        "embedding": {table.WHOLE_ROWS, table.TEXT_TASK, table.OWN_PASS} | _UNSTREAMED,
     },
     "strategy": {
         **{name: set() for name in ("single", "ddp", "zero1")},
@@ -50,10 +52,12 @@ DIMENSIONS = {
     "compilation": {"eager": set(), "compiled": {table.COMPILE}},
     # "cached" rows all start with a long prefix, which goes into the prefix cache.
     "prefixes": {"apart": set(), "shared": {table.SHARING}, "cached": {table.SHARING}},
+    "reading": {"whole": set(), "streamed": {table.STREAMING}},
     "micro_batches": {"one": set(), "several": set(), "token_budget": set()},
     "checkpointing": {"kept": set(), "selective": set()},
     # Whether half of the run is on another layout, and which half.
     "resume": {"uninterrupted": set(), "resumed_here": set(), "resumed_elsewhere": set()},
+    "output": {"disk": set(), "object_store": set()},
     "precision": {"fp32": set(), "bf16": set(), "fp16": set()},
 }
 # What each adds to a run's time. Their pairs are covered first, in as few combinations as may be.
@@ -69,9 +73,11 @@ class Combination(NamedTuple):
     weights: str
     compilation: str
     prefixes: str
+    reading: str
     micro_batches: str
     checkpointing: str
     resume: str
+    output: str
     precision: str
 
     def __str__(self):
@@ -108,11 +114,11 @@ def covering(seed):
 
     The pairs without half precision are covered first, in fp32, where the comparison is strictest.
     """
-    draw, (*decisive, micro_batches, levels, resumes, _) = random.Random(seed), DIMENSIONS.values()
+    draw, (*decisive, micro_batches, levels, resumes, outputs, _) = random.Random(seed), DIMENSIONS.values()
     with_value, faults = defaultdict(set), {}
-    # The table says nothing of the last four dimensions.
+    # The table says nothing of the last five dimensions.
     for values in product(*decisive):
-        faults[values] = len(Combination(*values, "one", "kept", "uninterrupted", "fp32").reasons())
+        faults[values] = len(Combination(*values, "one", "kept", "uninterrupted", "disk", "fp32").reasons())
         for value in values:
             with_value[value].add(values)
     chosen, covered = [], set()
@@ -123,7 +129,8 @@ def covering(seed):
         fewest = min(map(faults.get, fitting))
         fitting = sorted(each for each in fitting if faults[each] == fewest)
         free = [
-            [each for each in values if each in pair] or list(values) for values in (micro_batches, levels, resumes)
+            [each for each in values if each in pair] or list(values)
+            for values in (micro_batches, levels, resumes, outputs)
         ]
         free.append([_precision_of(pair)])
         drawn = [Combination(*draw.choice(fitting), *map(draw.choice, free)) for _ in range(_CANDIDATES)]

@@ -12,16 +12,16 @@ from tests.support.ranks import flags, read_json, shell
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 COMBINATIONS = [
-    "causal_lm single llama lora unquantised compiled cached several selective uninterrupted bf16",
-    "causal_lm zero1 gpt2 full unquantised eager cached token_budget selective resumed_elsewhere bf16",
-    "causal_lm single lfm2 dora unquantised eager apart several kept uninterrupted fp16",
-    "seq2seq single t5 full unquantised eager apart several kept uninterrupted bf16",
-    "classification single bert full unquantised eager apart one kept uninterrupted bf16",
-    "classification zero3 llama lora unquantised eager apart several selective uninterrupted fp32",
-    "embedding single bert full unquantised eager apart several kept uninterrupted bf16",
-    "orpo zero2 mixtral full unquantised eager shared several kept uninterrupted bf16",
-    "simpo single llama lora unquantised eager cached token_budget kept uninterrupted fp16",
-    "distillation zero3 llama full unquantised eager shared several kept resumed_elsewhere fp32",
+    "causal_lm single llama lora unquantised compiled cached whole several selective uninterrupted disk bf16",
+    "causal_lm zero1 gpt2 full unquantised eager cached whole token_budget selective resumed_elsewhere disk bf16",
+    "causal_lm single lfm2 dora unquantised eager apart whole several kept uninterrupted disk fp16",
+    "seq2seq single t5 full unquantised eager apart streamed several kept uninterrupted disk bf16",
+    "classification single bert full unquantised eager apart whole one kept uninterrupted disk bf16",
+    "classification zero3 llama lora unquantised eager apart whole several selective uninterrupted disk fp32",
+    "embedding single bert full unquantised eager apart whole several kept uninterrupted disk bf16",
+    "orpo zero2 mixtral full unquantised eager shared whole several kept uninterrupted disk bf16",
+    "simpo single llama lora unquantised eager cached whole token_budget kept uninterrupted disk fp16",
+    "distillation zero3 llama full unquantised eager shared streamed several kept resumed_elsewhere disk fp32",
 ]
 
 

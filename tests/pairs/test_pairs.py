@@ -4,13 +4,15 @@ PAIRS_SEED draws other combinations.
 """
 
 import os
+import shutil
 from functools import cache, partial
 
 import pytest
 
+from ds_toolkit.utils.urls import download
 from tests.pairs.cases import Case
 from tests.pairs.combinations import all_pairs, covering
-from tests.support import fault_injection, vision
+from tests.support import fault_injection, object_store, vision
 from tests.support.parity import skip_without_libaio
 from tests.support.ranks import read_json, toolkit
 from tests.support.stopping import stop_after
@@ -27,6 +29,11 @@ def stored(model_folder, tmp_path_factory):
     )
 
 
+def _stop_in_small_windows(step):
+    fault_injection.with_small_windows()
+    stop_after(step)()
+
+
 def test_every_pair_is_covered():
     trained = set().union(*(each.pairs() for each in ALLOWED))
     assert trained.union(*(each.pairs() for each in REFUSED)) == set(all_pairs())
@@ -38,17 +45,23 @@ def test_every_pair_is_covered():
 @pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("combination", ALLOWED, ids=str)
-def test_equals_one_process(combination, stored, tmp_path):
+def test_equals_one_process(combination, stored, tmp_path, request):
     case = Case(combination, stored(combination.family), tmp_path)
-    train = partial(toolkit, "train", **case.flags, resume_from_checkpoint="latest")
+    values, url = case.flags | {"resume_from_checkpoint": "latest", "inject": fault_injection.with_small_windows}, None
+    if combination.output == "object_store":
+        url = request.getfixturevalue("bucket")
+        values |= {"output_dir": url, "environment": object_store.environment(request.getfixturevalue("store_port"))}
+    train = partial(toolkit, "train", **values)
     first, last = combination.other_strategy(), combination.strategy
     if combination.resume == "resumed_elsewhere":
         first, last = last, first
     if combination.resume != "uninterrupted":
-        result = skip_without_libaio(train(inject=stop_after(4), **case.layout(first)))
+        result = skip_without_libaio(train(inject=partial(_stop_in_small_windows, 4), **case.layout(first)))
         assert result.status == 143, result.out + result.err
     result = skip_without_libaio(train(**case.layout(last))).succeeded()
     assert ("Resuming from" in result.out) == (combination.resume != "uninterrupted")
+    if url:
+        shutil.copytree(download(url, tmp_path / "downloads")[0], case.output)
     case.check()
     paths = read_json(case.output / "run.json")["fast_paths"]
     assert bool(paths.get("torch_compile")) == (combination.compilation == "compiled")
