@@ -28,6 +28,7 @@ WORKLOADS = {
     "episodes": (partial(grpo.prompts, lengths=(1, 4, 9), prefix=""), _SAMPLING | episodes.WITH_ENVIRONMENT | _GSPO),
     "on-policy": (grpo.prompts, {"lmbda": 1, "max_completion_length": grpo.LENGTH}),
     "fp16": (partial(tiny.token_rows, "llama"), {"fp16": True}),
+    "streamed": (partial(tiny.token_rows, "llama"), {"streaming": True}),
 }
 # Layouts round differently in fp16: the relative errors that this explains in the log and in the weights.
 _FP16_TOLERANCES = 5e-2 / 8, 2 * torch.finfo(torch.float16).eps
@@ -63,6 +64,9 @@ class Run:
         elif workload == "on-policy":
             tiny.model("granite").save_pretrained(scratch / "teacher")
             options = options | {"teacher_model_name_or_path": scratch / "teacher"}
+        elif workload == "streamed":
+            parts = [write_lines(scratch / f"part-{number}.jsonl", rows(23)[number::6]) for number in range(6)]
+            options = options | {"train_file": parts}
         self.flags = {
             "model_name_or_path": scratch / "model",
             "train_file": write_lines(scratch / "train.jsonl", rows(23)),
@@ -105,7 +109,7 @@ class Run:
         setups = partial(fault_injection.cache_in, self.cache), partial(faults.inject, fault, self.notes)
         # For the process that a lone one becomes, after running out of memory.
         cache = {"HF_DATASETS_CACHE": str(self.cache)}
-        inject = partial(fault_injection.together, *setups)
+        inject = partial(fault_injection.together, fault_injection.with_small_windows, *setups)
         result = toolkit(
             "train", strategy=strategy, ranks=ranks, environment=cache, inject=inject, draws=True, **self.flags
         )
