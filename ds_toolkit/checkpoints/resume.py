@@ -128,7 +128,8 @@ def _move_aside(storage: Storage, settings: Settings, patterns: tuple[str, ...])
     A file stays in place if it is an input of the current run, such as its --train_file.
     """
     values = (item for value in settings.as_dict().values() for item in (value if isinstance(value, list) else [value]))
-    inputs = {os.path.realpath(value) for value in values if isinstance(value, str) and os.path.exists(value)}
+    named = (value for value in values if isinstance(value, str) and (is_url(value) or os.path.exists(value)))
+    inputs = set(map(os.path.realpath, named))
     folder, card = storage.root, output_folder.card_path(storage.local)
     found = {
         path for pattern in (*patterns, *output_folder.AUXILIARY_MODEL_FILES) for path in matching(folder, pattern)
