@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from ds_toolkit import Model
 from ds_toolkit.checkpoints.export import export
-from ds_toolkit.checkpoints.model import adapter_files, model_files
+from ds_toolkit.checkpoints.model import adapter_files, model_files, read_back
 from ds_toolkit.errors import ToolkitError
 from tests.support import reference, saving, tiny
 from tests.support.parity import strategy_flags
@@ -169,3 +169,8 @@ def test_a_run_that_fails_the_check_keeps_its_weights(fault, strategy, job, tmp_
     export(str(output / "weights-6"), tmp_path / "plain", None, False)
     reference.train(model := tiny.load(values["model_name_or_path"]), rows)
     assert reference.distance(*map(reference.weights, (tiny.load(tmp_path / "plain"), model))) < reference.TOLERANCE
+
+
+def test_a_lack_of_memory_is_not_blamed_on_the_files():
+    with pytest.raises(torch.OutOfMemoryError), read_back._reading():
+        raise torch.OutOfMemoryError("while the files were read")

@@ -23,6 +23,7 @@ from ds_toolkit.compat.transformers.stored_weights import as_peft_loads, as_tran
 from ds_toolkit.errors import ToolkitError, first_line
 from ds_toolkit.models.inspect.meta_model import traceable_meta_model
 from ds_toolkit.models.stored import sentence
+from ds_toolkit.utils.out_of_memory import is_out_of_memory
 
 
 class WrongWeightsError(ToolkitError):
@@ -183,4 +184,6 @@ def _reading() -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, SafetensorError, KeyError, ValueError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
         raise WrongWeightsError(f"the files do not load ({type(error).__name__}: {first_line(error)})") from error
