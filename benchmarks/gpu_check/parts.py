@@ -94,7 +94,9 @@ class Part:
         command += ["--rehearse"] * self.is_rehearsal
         pipe = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         tests: dict[str, str] = {}
-        with subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipe) as process:
+        # The tests run side by side, and each would start a pool of compilers as large as the machine.
+        environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        with subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True, **pipe) as process:
             try:
                 for line in process.stdout:
                     self._log(line)

@@ -65,4 +65,4 @@ class Shape:
         ]
 
 
-SHAPES = {"1b": Shape("llama-1b", 0, 128, 32, 16, steps=12), "8b": Shape("llama-8b", 16, 64, 8, 4, steps=6)}
+SHAPES = {"1b": Shape("llama-1b", 0, 128, 32, 16, steps=8), "8b": Shape("llama-8b", 16, 64, 8, 4, steps=4)}

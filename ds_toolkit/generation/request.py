@@ -41,7 +41,7 @@ class Request:
     unique: bool = flag(False, "drop a prompt's duplicate outputs, and sample replacements")
     max_draws: int = flag(4, "with --unique: the most samples for a prompt, as a multiple of --num_samples", at_least=1)
     batch_size: int = flag(
-        16, "sequences that a device generates at once; if unset, long prompts get smaller batches", at_least=1
+        16, "sequences that a device generates at once; if unset, a GPU takes 64 and long prompts fewer", at_least=1
     )
     allow_changes: bool = flag(False, "finish an interrupted job although its prompts now give other tokens")
     search: dict[str, Any] = field(default_factory=dict)

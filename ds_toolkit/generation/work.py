@@ -40,6 +40,7 @@ from ds_toolkit.utils.notices import notify
 
 # The largest fraction of a device's memory for weights. The rest is for the KV cache and activations.
 _WEIGHT_SHARE = 0.8
+_GPU_BATCH_SIZE = 64
 _LOG_SECONDS = 30
 _LEAST_CALLS = 8
 
@@ -71,6 +72,7 @@ def run(
             world.on_main(lambda: resuming.start_or_resume(journal, record, job, request))
         resume.require_shared_folder(journal.folder, world, "--output_file")
         trainer = open_generator(context, job, cleanup)
+        request = _with_batch_for_gpus(request, trainer)
         if request.output_file:
             screen.facts({"prompts" if key == "test" else key: text for key, text in overview.header(trainer).items()})
         result = _Generation(trainer, request, journal, screen, has_prompts).run()
@@ -82,6 +84,20 @@ def run(
         world.barrier()
     screen.facts({"generated": _summary(result, request), "saved": str(journal.output)})
     return result
+
+
+def _with_batch_for_gpus(request: Request, trainer: StepTrainer) -> Request:
+    """Raise the default --batch_size on a GPU, where a decoding step takes hardly longer for more sequences.
+
+    The default stays if a batch that runs out of memory cannot be split and tried again.
+    """
+    job = trainer.job
+    if job.world.device.type != "cuda" or job.ranks_share_passes or "per_device_eval_batch_size" in job.settings.given:
+        return request
+    trainer.rank_model.job = replace(
+        job, settings=job.settings.updated({"per_device_eval_batch_size": _GPU_BATCH_SIZE})
+    )
+    return replace(request, batch_size=_GPU_BATCH_SIZE)
 
 
 def open_generator(context: RunContext, job: Job, cleanup: ExitStack) -> StepTrainer:

@@ -23,10 +23,17 @@ def require_same_pass(
 ) -> None:
     """Raise an error unless both functions give the same output and gradients for the hidden states `states`.
 
-    No parameter's `grad` changes, and no random generator advances.
+    No parameter's `grad` changes, and no random generator advances. A block with dropout is not compared, because
+    torch 2.11 may draw a compiled block's masks in another order.
     """
     trained = {name: weight for name, weight in block.named_parameters() if weight.requires_grad}
-    expected, found = (_pass(forward, trained, states, others) for forward in (eager, compiled))
+    gpus = [states.device] if states.is_cuda else []
+    with torch.random.fork_rng(gpus):
+        before = _random_state(states)
+        expected = _pass(eager, trained, states, others)
+        if not before.equal(_random_state(states)):
+            return
+    found = _pass(compiled, trained, states, others)
     norms = {name: _norm(tensor) for name, tensor in expected.items()}
     # In fp16, the eager pass itself may overflow. The run deals with that.
     if not all(norm.isfinite() for norm in norms.values()):
@@ -41,6 +48,10 @@ def require_same_pass(
             )
 
 
+def _random_state(tensor: Tensor) -> Tensor:
+    return torch.cuda.get_rng_state(tensor.device) if tensor.is_cuda else torch.get_rng_state()
+
+
 def _norm(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(tensor, dtype=torch.float32)  # type: ignore[no-any-return]
 
@@ -50,8 +61,7 @@ def _pass(
 ) -> dict[str, Tensor]:
     """Run a forward and a backward pass. Return the output and the gradients, by name."""
     device, states = states.device, states.detach().requires_grad_()
-    with torch.random.fork_rng([device] if states.is_cuda else []):
-        output = forward(states, *others)
+    output = forward(states, *others)
     # Scaled so that a weight's gradient, which is a sum over the tokens, stays within fp16's range.
     noise = torch.empty_like(output).normal_(generator=torch.Generator(device).manual_seed(0))
     noise *= output[..., 0].numel() ** -0.5

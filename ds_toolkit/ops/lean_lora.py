@@ -4,7 +4,7 @@ peft casts a layer's input to the adapter's dtype, which is fp32, and autocast t
 therefore saves a copy of its input, even if the query, key and value projections all have the same input. peft also
 makes three temporaries of the output's size.
 
-This layer saves its input as it is, and adds the adapter's product to the frozen product in place. A 4-bit weight is
+This layer saves its input as it is, and adds the frozen product to the adapter's product in place. A 4-bit weight is
 dequantised once in each pass, and is not kept in between.
 """
 
@@ -17,7 +17,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ds_toolkit.compat.torch.private import builtin_linear, has_forward_hooks
+from ds_toolkit.compat.torch.private import has_forward_hooks
 from ds_toolkit.models import four_bit
 from ds_toolkit.ops.loss.head_loss import product_dtype
 from ds_toolkit.ops.selective_checkpointing import as_one_result
@@ -30,6 +30,26 @@ def _frozen_matrix(weight: Tensor, form: four_bit.Format | None, is_transposed: 
     if form:
         return four_bit.values_of(weight, form, operand.dtype, after=operand)
     return (weight.T if is_transposed else weight).to(operand.dtype)
+
+
+def _add_products(low_rank: Tensor, adapter: Tensor, states: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """Return `low_rank @ adapter + states @ matrix + bias`.
+
+    The thin product comes first. It is limited by memory bandwidth, so it should only write the result. The large
+    product then reads that result while it computes, which costs a GPU no time.
+    """
+    return (low_rank.mm(adapter) if bias is None else bias.addmm(low_rank, adapter)).addmm_(states, matrix)
+
+
+# `torch.compile` gets `_add_products` as one operator. It would otherwise copy the first product before it adds the
+# second, and torch 2.11 would give an autograd function that returns an in-place result a gradient of zeros.
+_OPERATORS = torch.library.Library("ds_toolkit", "FRAGMENT")
+_OPERATORS.define("add_products(Tensor low_rank, Tensor adapter, Tensor states, Tensor matrix, Tensor? bias) -> Tensor")
+_OPERATORS.impl("add_products", _add_products, "CompositeExplicitAutograd")
+
+
+def _sum_of_products(*operands: Any) -> Tensor:
+    return (torch.ops.ds_toolkit.add_products if torch.compiler.is_compiling() else _add_products)(*operands)
 
 
 class _AdaptedProduct(torch.autograd.Function):
@@ -59,10 +79,8 @@ class _AdaptedProduct(torch.autograd.Function):
 
         def output() -> Tensor:
             matrix = _frozen_matrix(weight, form, is_transposed, cast)
-            frozen = builtin_linear(cast, matrix, None if bias is None else bias.to(dtype))
-            # Under torch 2.11, a compiled autograd function that returns an in-place result gets zero gradients.
-            add_product = frozen.addmm if torch.compiler.is_compiling() else frozen.addmm_
-            return add_product(low_rank, lora_b.to(dtype).T)
+            cast_bias = None if bias is None else bias.to(dtype)
+            return _sum_of_products(low_rank, lora_b.to(dtype).T, cast, matrix.T, cast_bias)
 
         return as_one_result(output)
 
@@ -73,11 +91,12 @@ class _AdaptedProduct(torch.autograd.Function):
         low_rank_grad = gradient.mm(lora_b.to(dtype)) * ctx.scale
         states_grad = dropped_grad = None
         if ctx.needs_input_grad[0]:
-            states_grad = gradient.mm(_frozen_matrix(weight, ctx.form, ctx.is_transposed, gradient))
+            matrix = _frozen_matrix(weight, ctx.form, ctx.is_transposed, gradient)
             if ctx.has_dropout:
-                dropped_grad = low_rank_grad.mm(lora_a.to(dtype))
+                states_grad, dropped_grad = gradient.mm(matrix), low_rank_grad.mm(lora_a.to(dtype))
             else:
-                states_grad.addmm_(low_rank_grad, lora_a.to(dtype))
+                states_grad = _sum_of_products(low_rank_grad, lora_a.to(dtype), gradient, matrix, None)
+            del matrix
         lora_a_grad, lora_b_grad = low_rank_grad.T.mm(adapter_input.to(dtype)), gradient.T.mm(low_rank)
         return states_grad, dropped_grad, lora_a_grad, lora_b_grad, *[None] * 5
 

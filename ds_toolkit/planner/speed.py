@@ -13,6 +13,8 @@ from ds_toolkit.planner.tracing.timeline import Share, Timeline
 
 # Seconds on a Zen 3 core: Python's overhead per operator, and ZeRO-3's hooks per module and micro-batch.
 _OPERATOR, _HOOKS = 10e-6, 1e-3
+# Seconds on the host of an H100 or H200: launching one operator's kernels, and the share of that in a compiled block.
+_GPU_OPERATOR, _COMPILED_GPU_SHARE = 24e-6, 0.5
 # Assumed for --torch_compile: the fraction of a trace's operators and memory traffic that remains after fusion. Such a
 # trace also counts the elementwise operations that the backward pass repeats.
 _UNFUSED_SHARE = 0.35
@@ -127,7 +129,11 @@ def _pass_seconds(timeline: Timeline, share: Share, shapes: list[Shape], device:
     # The forward and the backward pass each read all weights, however few tokens the micro-batch has.
     weight_bytes = _sizes(share)[0] * (2 if share.backward else 1)
     unfused = _UNFUSED_SHARE if timeline.trace.is_compiled else 1
-    per_operator = _OPERATOR * (_SELECTIVE_OVERHEAD if timeline.trace.is_selective and unfused == 1 else unfused)
+    per_operator = _GPU_OPERATOR if device.generation else _OPERATOR
+    if timeline.trace.is_compiled:
+        per_operator *= _COMPILED_GPU_SHARE if device.generation else _UNFUSED_SHARE
+    elif timeline.trace.is_selective:
+        per_operator *= _SELECTIVE_OVERHEAD
     seconds = []
     for work in timeline.work([*share.forward, *share.backward], shapes):
         # Each byte that is written is also read about twice.

@@ -11,14 +11,18 @@ from ds_toolkit.ops.compiled_check import require_same_pass
 @pytest.fixture
 def block():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(16, 32), nn.Dropout(0.5), nn.Linear(32, 16))
+    return nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16))
 
 
-def test_rounding_and_dropout_pass_and_leave_no_trace(block):
-    states, before = torch.ones(1, 9, 16), torch.get_rng_state()
-    require_same_pass(block, block, torch.autocast("cpu", torch.bfloat16)(block.forward), states)
-    assert torch.equal(before, torch.get_rng_state())
+def test_rounding_passes_and_leaves_no_gradient(block):
+    require_same_pass(block, block, torch.autocast("cpu", torch.bfloat16)(block.forward), torch.ones(1, 9, 16))
     assert all(weight.grad is None for weight in block.parameters())
+
+
+def test_a_block_with_dropout_is_not_compared_and_draws_nothing(block):
+    block[1], before = nn.Dropout(0.5), torch.get_rng_state()
+    require_same_pass(block, block, lambda _: pytest.fail("compared"), torch.ones(1, 9, 16))
+    assert torch.equal(before, torch.get_rng_state())
 
 
 @pytest.mark.parametrize(

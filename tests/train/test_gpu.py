@@ -183,7 +183,9 @@ def test_a_packed_encoder_decoder(train):
     assert train("zero2", "fp32", "t5")["fast_paths"]["packed_rows"]
 
 
-@pytest.mark.parametrize(("strategy", "precision", "lora_rank"), [("single", "bf16", 0), ("zero3", "fp32", 4)])
+@pytest.mark.parametrize(
+    ("strategy", "precision", "lora_rank"), [("single", "bf16", 0), ("zero3", "fp32", 4), ("zero3", "bf16", 4)]
+)
 def test_compiled(strategy, precision, lora_rank, train):
     record = train(strategy, precision, torch_compile=True, lora_rank=lora_rank, is_tree=True)
     assert record["training"]["shared_tokens"]
@@ -201,9 +203,11 @@ def test_a_long_run_compiles_by_itself(kind, strategy, precision, train, device)
     assert sum(record["training"]["graphs_compiled"].values()) <= 2
 
 
-def test_compiled_dropout_passes_the_check_against_the_eager_block(train):
-    record = train("single", "bf16", torch_compile=True, lora_rank=4, lora_dropout=0.5, check=lambda *_, **__: None)
+def test_compiled_lora_with_dropout_learns_from_one_graph(train, tmp_path):
+    record = train("single", "bf16", torch_compile=True, lora_rank=4, lora_dropout=0.1, check=lambda *_, **__: None)
+    losses = [line["loss"] for line in read_lines(tmp_path / "out" / "metrics.jsonl")]
     assert record["training"]["graphs_compiled"] == {"1": 1}
+    assert all(later < earlier for earlier, later in zip(losses[:3], losses[3:], strict=True))
 
 
 @pytest.mark.skipif(not (find_spec("liger_kernel") and find_spec("triton")), reason="needs the `liger` extra")

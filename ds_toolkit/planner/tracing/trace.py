@@ -334,7 +334,8 @@ def _record(
 
 
 def _autocast(variant: Variant) -> torch.autocast:
-    return torch.autocast("cpu", torch.bfloat16, enabled=variant.autocasts)
+    # A compiled block casts its weights itself, so autocast's cache holds no second copy of them.
+    return torch.autocast("cpu", torch.bfloat16, enabled=variant.autocasts, cache_enabled=not variant.is_compiled)
 
 
 def _held_once(entries: list[Any]) -> set[int]:
