@@ -26,7 +26,7 @@ SECONDS = {"tests": 420, "speed-1b": 450, "speed-8b": 480, "plan": 90}
 _REHEARSAL_FACTOR = 5
 # So that an arm that hangs leaves time for the others.
 _ARM_SHARE = 0.4
-_TEST_WORKERS = 12
+_TEST_WORKERS = 14
 # Arms of ours differ in rounding only, in bf16.
 _LOSS_TOLERANCE = 2e-2
 _VERDICT = re.compile(r"\] (PASSED|FAILED|ERROR|SKIPPED) (tests/.*\S)")
@@ -87,7 +87,7 @@ class Part:
 
     def _test(self) -> None:
         files = [path.relative_to(ROOT) for path in ROOT.glob("tests/*/*.py") if "mark.gpu" in path.read_text()]
-        workers = max(1, min(_TEST_WORKERS, hardware.usable_cores() * 3 // 4))
+        workers = max(1, min(_TEST_WORKERS, hardware.usable_cores() * 7 // 8))
         # `timeout` interrupts pytest, which then still prints what has failed.
         command = ["timeout", "--signal=INT", "--kill-after=10", f"{self._left() - 10:.0f}", sys.executable, "-u"]
         command += ["-m", "pytest", "-m", "gpu", "-v", "--tb=short", f"-n{workers}", "--dist=worksteal", *sorted(files)]
