@@ -89,7 +89,7 @@ def _with_checkpointing(
             with suppress(UntraceableError):
                 yield fit_budget(planner, plain.strategy, settings.updated(level), template)
 
-    levels = _levels(settings)
+    levels, last = _levels(settings), None
     if not plain.fits:
         # Each level needs a trace of its own. If the last level does not fit, the others need not be tried.
         last = next(predictions(levels[-1:]), None)
@@ -99,7 +99,10 @@ def _with_checkpointing(
     for candidate in predictions(levels):
         yield candidate
         if candidate.fits_at_full_speed:
-            return
+            break
+    # If the host cannot launch kernels as fast as a GPU runs them, recomputing whole blocks beats selective levels.
+    if last and planner.cluster.on_gpus:
+        yield last
 
 
 def _with_spare_memory(planner: Planner, candidate: Candidate, template: Config | None) -> Candidate:

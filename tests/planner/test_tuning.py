@@ -39,7 +39,8 @@ def level_of(candidate):
 
 def test_the_cheapest_level_of_checkpointing_that_fits_is_chosen(plan):
     values = {"config_name": LLAMA, "gpus": "A100-80GB", "strategy": "single", "lora_rank": 8, "max_length": 2048}
-    values |= {"per_device_train_batch_size": 8, "global_batch_size": 8}
+    # Large enough that the GPU, and not its host, sets the pace.
+    values |= {"per_device_train_batch_size": 16, "global_batch_size": 16}
     levels, speeds = [], []
     for _ in range(5):
         chosen = best(plan("--json", **values))
@@ -49,6 +50,15 @@ def test_the_cheapest_level_of_checkpointing_that_fits_is_chosen(plan):
         values["memory_limit"] = f"{chosen['needed_bytes'] / 2**20}MB"
     assert levels == [(False, 0), (True, 0), (True, 4), (True, 2), (False, 1)]
     assert speeds == sorted(speeds, reverse=True)
+
+
+def test_whole_blocks_are_recomputed_if_the_host_would_slow_selective_checkpointing(plan):
+    values = {"config_name": LLAMA, "gpus": "H100", "strategy": "single", "lora_rank": 8, "max_length": 2048}
+    values |= {"per_device_train_batch_size": 4, "global_batch_size": 4}
+    values["memory_limit"] = f"{best(plan('--json', **values))['needed_bytes'] / 2**20}MB"
+    chosen, selective = (best(plan("--json", selective_checkpointing=given, **values)) for given in (None, True))
+    assert level_of(chosen) == (False, 1) and selective["fits"]
+    assert chosen["tokens_per_second"] > selective["tokens_per_second"]
 
 
 def test_recomputing_is_chosen_where_it_saves_more_than_a_smaller_budget(plan):

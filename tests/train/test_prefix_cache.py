@@ -25,7 +25,7 @@ def test_a_cached_prefix_trains_the_same_model(words, model_folder, tmp_path):
     task, strategy, adapter, checkpointing, precision, *compiled = words.split()
     combination = Combination(
         *(task, strategy, "llama", adapter, "unquantised", "compiled" if compiled else "eager", "cached"),
-        *("token_budget", checkpointing, "uninterrupted", precision),
+        *("whole", "token_budget", checkpointing, "uninterrupted", "disk", precision),
     )
     case = Case(combination, model_folder("llama"), tmp_path)
     toolkit("train", **case.flags, **case.layout(strategy)).succeeded()

@@ -1,10 +1,12 @@
 """--streaming trains the same model as reading the rows beforehand, under any strategy and across a resume."""
 
 import json
-import random
+import os
+from functools import partial
 
 import pytest
 
+from ds_toolkit.data import workers
 from tests.support import reference, tiny
 from tests.support.fault_injection import with_small_windows
 from tests.support.parity import check
@@ -109,24 +111,22 @@ def test_a_task_that_needs_all_rows_is_refused(job, tmp_path):
     train(job()[0], train_file=pairs, streaming=True, max_steps=1).refused("--streaming and the task dpo")
 
 
-def count_tokenised_rows():
-    """Make each rank print how many rows it has tokenised, when it builds its job."""
-    from ds_toolkit.data import workers
-
+def record_tokenised_rows(folder):
+    """Make each rank write the numbers of the rows that it tokenises to a file of its own."""
     encode, workers._CHUNK_ROWS = workers._encode_chunk, 4
 
-    def counting(function, chunk):
-        print("TOKENISED", json.dumps([number for number, _ in chunk]), flush=True)
+    def recording(function, chunk):
+        with (folder / f"rank-{os.environ['RANK']}").open("a") as file:
+            file.writelines(f"{number}\n" for number, _ in chunk)
         return encode(function, chunk)
 
-    workers._encode_chunk = counting
+    workers._encode_chunk = recording
 
 
 def test_the_ranks_share_the_tokenising_of_a_whole_file(job, tmp_path):
-    rows = [{"text": f"{random.random()}"} for _ in range(30)]
+    rows = [{"text": f"{tmp_path.name} {number}"} for number in range(30)]
     values = job()[0] | {"train_file": write_lines(tmp_path / "rows.jsonl", rows), "dry_run": True}
-    result = toolkit("train", "--json", ranks=3, inject=count_tokenised_rows, **values).succeeded()
-    chunks = [
-        json.loads(line.split(" ", 1)[1]) for line in (result.out + result.err).splitlines() if "TOKENISED" in line
-    ]
-    assert sorted(number for chunk in chunks for number in chunk) == [*range(30)]
+    result = toolkit("train", "--json", ranks=3, inject=partial(record_tokenised_rows, tmp_path), **values).succeeded()
+    assert json.loads(result.out)["train"]["rows"] == 30
+    for rank in range(3):
+        assert read_lines(tmp_path / f"rank-{rank}") == [number for number in range(30) if number // 4 % 3 == rank]
