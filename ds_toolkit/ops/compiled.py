@@ -15,11 +15,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ds_toolkit.compat.deepspeed import native_ops
 from ds_toolkit.compat.deepspeed.zero3 import stock_linear
 from ds_toolkit.compat.patching import all_entered, patched
+from ds_toolkit.compat.peft import traceable_dora
 from ds_toolkit.compat.torch.compiler import compiler_settings, show_allocations
 from ds_toolkit.compat.torch.private import has_triton
 from ds_toolkit.compat.transformers.private import checkpointing_function
 from ds_toolkit.errors import UserError
 from ds_toolkit.ops.compiled_check import require_same_pass
+from ds_toolkit.ops.lean_lora import BASE_LAYERS
 from ds_toolkit.utils.triton_trial import triton_disabled_reason
 
 
@@ -68,7 +70,7 @@ class CompiledBlocks:
         Run the backward pass inside the `with` block too, because a backward graph is compiled when it first runs.
         """
         patches = (patched(block, "forward", forward) for block, forward in self._forwards.items())
-        with compiler_settings(self._is_selective), stock_linear(), all_entered(patches):
+        with compiler_settings(self._is_selective), stock_linear(), traceable_dora(BASE_LAYERS), all_entered(patches):
             yield
 
     def _run(self, compiled: Callable[..., Any], block: Any, is_trained: bool, *arguments: Any, **options: Any) -> Any:

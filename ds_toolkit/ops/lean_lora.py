@@ -22,7 +22,7 @@ from ds_toolkit.models import four_bit
 from ds_toolkit.ops.loss.head_loss import product_dtype
 from ds_toolkit.ops.selective_checkpointing import as_one_result
 
-_BASE_LAYERS = (nn.Linear, Conv1D, four_bit.QuantisedLinear, four_bit.QuantisedConv1D)
+BASE_LAYERS = (nn.Linear, Conv1D, four_bit.QuantisedLinear, four_bit.QuantisedConv1D)
 
 
 def _frozen_matrix(weight: Tensor, form: four_bit.Format | None, is_transposed: bool, operand: Tensor) -> Tensor:
@@ -138,7 +138,7 @@ def _is_plain(layer: Any) -> bool:
         return False
     base, matrices = layer.base_layer, (layer.lora_A[adapter], layer.lora_B[adapter])
     return (
-        type(base) in _BASE_LAYERS
+        type(base) in BASE_LAYERS
         and not any(parameter.requires_grad for parameter in base.parameters())
         and all(type(matrix) is nn.Linear and matrix.bias is None for matrix in matrices)
         # Outside the transformer blocks, ZeRO-3 gathers a weight in a hook that runs when its layer is called.

@@ -1,6 +1,7 @@
 """--torch_compile trains the same model, from graphs that are made once."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,7 @@ def graphs_by_step(values):
         exhaustive("ddp 2 llama"),
         *map(exhaustive, ("single 1 llama recompute", "single 1 llama lora", "zero1 2 mistral", "zero2 3 gpt2")),
         *map(exhaustive, ("zero3 3 llama", "zero3 2 gpt2 lora", "zero2-offload 2 llama", "zero3-offload 2 llama")),
-        *map(exhaustive, ("zero3-nvme 2 llama", "ddp 2 gpt2 lora recompute")),
+        *map(exhaustive, ("zero3-nvme 2 llama", "ddp 2 gpt2 lora recompute", "zero3 2 llama lora dora")),
     ],
 )
 def test_compiled_packs_equal_one_process_from_one_graph(case, job, tmp_path):
@@ -34,10 +35,15 @@ def test_compiled_packs_equal_one_process_from_one_graph(case, job, tmp_path):
     values, rows = job(kind)
     values |= {"deepspeed": shipped_config(strategy, tmp_path)} if "zero" in strategy else {"strategy": strategy}
     values |= {"lora_rank": 4 * ("lora" in options), "activation_checkpointing": "recompute" in options}
+    values["use_dora"] = "dora" in options or None
     # Micro-batches of one row to several.
     values["per_device_train_batch_size"] = 2
     result = toolkit("train", ranks=int(ranks), torch_compile=True, **values).succeeded()
-    check(values, rows)
+    if values["use_dora"]:
+        base = partial(tiny.load, values["model_name_or_path"])
+        reference.assert_same_adapter(values["output_dir"], reference.with_lora(base(), 4, use_dora=True), base(), rows)
+    else:
+        check(values, rows)
     assert graphs_by_step(values) == {1: 1}
     assert result.err == ""
 
