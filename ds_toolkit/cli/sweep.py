@@ -110,7 +110,8 @@ def _inputs_checksum(settings: Settings, space: Space) -> str:
     """Return a checksum of the flags that all trials share, including those of a settings file, and of the data."""
     shared = sorted(settings.given - {"output_dir", *space.flags})
     digest = xxhash.xxh3_128(repr([(name, settings.value(name)) for name in shared]).encode())
-    for flag in ("train_file", "validation_file", "data_dir"):
+    # A streamed corpus may be too large to read. Each trial checks its files' names and sizes when it resumes.
+    for flag in ("validation_file",) if settings.streaming else ("train_file", "validation_file", "data_dir"):
         for path in (path for name in listed(getattr(settings, flag)) for path in existing_paths(name, f"--{flag}")):
             for file in sorted(filter(Path.is_file, (path, *path.rglob("*")))):
                 digest.update(checksum(file).encode())

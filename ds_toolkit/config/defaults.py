@@ -27,6 +27,7 @@ from ds_toolkit.config.task_flags import TASK_SPECIFIC, TaskFlags
 from ds_toolkit.errors import UserError
 from ds_toolkit.utils.files import existing_paths
 from ds_toolkit.utils.notices import notify
+from ds_toolkit.utils.urls import refuse_credentials
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 SAMPLE = Path(__file__).parents[1] / "data" / "sample"
@@ -44,7 +45,10 @@ def complete(settings: Settings, trains: bool) -> Settings:
     for flag in _DATA_FLAGS:
         names = listed(getattr(settings, flag))
         for name in names:
-            existing_paths(name, f"--{flag}")
+            refuse_credentials(name, f"--{flag}")
+            # Looking for a URL's files downloads them, and only rank 0's machine needs those of a stream.
+            if not (settings.streaming and flag == "train_file"):
+                existing_paths(name, f"--{flag}")
         if twice := [name for index, name in enumerate(names) if Path(name) in map(Path, names[:index])]:
             raise UserError(f"--{flag} names {twice[0]} twice. Name it once; --train_weights repeats a source.")
     if not trains and (settings.do_train or settings.train_file or settings.resume_from_checkpoint):

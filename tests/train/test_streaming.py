@@ -7,7 +7,8 @@ from functools import partial
 import pytest
 
 from ds_toolkit.data import workers
-from tests.support import reference, tiny
+from ds_toolkit.utils.urls import at_url
+from tests.support import object_store, reference, tiny
 from tests.support.fault_injection import with_small_windows
 from tests.support.parity import check
 from tests.support.ranks import exhaustive, read_json, read_lines, toolkit, write_lines
@@ -68,6 +69,15 @@ def test_a_shuffled_stream_resumes_at_any_step_on_other_ranks(drops_last, stream
         assert read_json(resumed["output_dir"] / "run.json")["stream"] == read_json(whole / "run.json")["stream"]
 
 
+def test_a_remote_corpus_is_never_downloaded_whole(streamed, bucket, store_port):
+    values, rows = streamed()
+    for path in values["train_file"].iterdir():
+        (at_url(bucket) / path.name).write_bytes(path.read_bytes())
+    result = train(values, train_file=bucket, environment=object_store.environment(store_port)).succeeded()
+    check(values, rows)
+    assert "Downloading" not in result.err
+
+
 def test_a_bad_row_further_on_stops_the_run_and_loses_nothing(streamed):
     values, rows = streamed()
     values |= {"strategy": "ddp", "save_strategy": "steps"}
@@ -98,6 +108,8 @@ def test_a_changed_corpus_does_not_resume_unasked(streamed):
     ("changes", "phrase"),
     [
         ({"max_steps": None}, "needs --max_steps"),
+        ({"train_file": "missing"}, "--train_file"),
+        ({"train_file": "s3://key:secret@runs/corpus"}, "may be a secret"),
         ({"validation_split": 0.1}, "a stream does not know"),
         ({"global_batch_size": 24, "dataloader_drop_last": True}, "has no full step"),
     ],

@@ -11,7 +11,7 @@ from ds_toolkit.data.sources.locate import DataFile, find_files, is_saved_datase
 from ds_toolkit.data.sources.readers import source_of_file
 from ds_toolkit.errors import UserError, explaining_os_errors
 from ds_toolkit.utils.files import explaining_unreadable, local_copy
-from ds_toolkit.utils.urls import CHECK_ACCESS, at_url, is_url, listing, refuse_credentials
+from ds_toolkit.utils.urls import CHECK_ACCESS, at_url, is_url, listing
 
 _FLAG = "--train_file"
 
@@ -60,7 +60,6 @@ def find_shards(name: str, reading: Reading) -> list[Shard]:
 
 def _remote_shards(url: str, reading: Reading) -> list[Shard]:
     """Choose among remote files as among local ones, by running `find_files` on empty files with the same names."""
-    refuse_credentials(url, _FLAG)
     found = listing(url)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
