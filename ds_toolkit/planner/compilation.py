@@ -10,7 +10,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.planner.budget import tuned_budget
 from ds_toolkit.planner.predict import Planner
 
-# On an H100, compiling takes well under a minute and saves over a quarter of each step: see docs/gpus.md.
+# Compiling takes well under a minute, and saved 20 to 26% of a step on an H200: see docs/results.md.
 WORTHWHILE_MINUTES = 5
 
 

@@ -1,4 +1,4 @@
-"""Configure torch's allocators of GPU memory and pinned host memory. None of this has run on a GPU.
+"""Configure torch's allocators of GPU memory and pinned host memory. The second has not run on a GPU.
 
 The options are set through a private function, because torch may have read its environment variables before the
 rank's device is known.
