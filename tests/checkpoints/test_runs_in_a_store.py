@@ -79,8 +79,12 @@ def test_a_finished_run_is_kept_continued_or_replaced(job, bucket, store_port, t
     train(**values | {"max_steps": 3, "resume_from_checkpoint": "latest"}).succeeded()
     elsewhere = {"output_dir": tmp_path / "local", "max_steps": 3, "resume_from_checkpoint": f"{bucket}/checkpoint-2"}
     train(**values | elsewhere).succeeded()
-    train(**values | {"replace_run": True, "max_steps": 1}).succeeded()
+    # The new run's data has the name of a tokenizer's file, but is an input, and so stays in place.
+    (at_url(bucket) / "vocab.txt").write_text("the cat sat on the mat\n" * 64)
+    anew = {"replace_run": True, "max_steps": 1, "train_file": f"{bucket}/vocab.txt"}
+    train(**values | anew).succeeded()
     folder = object_store.fetch(bucket, tmp_path / "fetched")
+    assert (folder / "vocab.txt").exists()
     runs = (folder / "replaced-1", folder / "replaced-2", folder, tmp_path / "local")
     assert [read_json(each / "run.json")["settings"]["max_steps"] for each in runs] == [2, 3, 1, 3]
     assert (folder / "README.md").read_text() == "mine" and len(read_lines(folder / "metrics.jsonl")) == 1
