@@ -37,6 +37,9 @@ def _compiles_to_one_graph(planner: Planner, strategy: Strategy, compiled: Setti
     # The compiler picks some kernels by timing them, so two runs may round differently.
     if compiled.value("full_determinism") or compiled.use_liger_kernel or compiled.use_dora or strategy.splits_tokens:
         return False
+    # The start-up check cannot compare a block that has dropout with its eager version.
+    if compiled.lora_dropout:
+        return False
     # A job refuses settings that do not go together, such as compiled blocks and pipeline stages.
     with suppress(UserError):
         replace(job, strategy=strategy, settings=compiled)

@@ -156,6 +156,7 @@ def test_a_long_run_on_gpus_is_compiled(plan):
         {"tiled_mlp": True},
         {"strategy": "pipeline"},
         {"full_determinism": True},
+        {"lora_dropout": 0.05, "lora_rank": 16},
         {"config_name": LLAMA.with_name("gpt2.json")},
     ],
     ids=lambda changes: next(iter(changes)),
