@@ -135,6 +135,11 @@ class Settings(AllGroups):
         return bool(self.system_prompt if self.apply_chat_template is None else self.apply_chat_template)
 
     @property
+    def shuffle_seed(self) -> int | None:
+        """The seed that shuffles the training rows, or None if they keep their order."""
+        return self.row_seed if self.train_sampling_strategy == "random" else None
+
+    @property
     def row_seed(self) -> int:
         """The seed for shuffling the rows, mixing several data sources and drawing the validation split."""
         return self.seed if self.data_seed is None else self.data_seed

@@ -37,7 +37,7 @@ def _compiles_to_one_graph(planner: Planner, strategy: Strategy, compiled: Setti
     # The compiler picks some kernels by timing them, so two runs may round differently.
     if compiled.value("full_determinism") or compiled.use_liger_kernel or compiled.use_dora or strategy.splits_tokens:
         return False
-    # The start-up check cannot compare a block that has dropout with its eager version.
+    # `require_same_pass` cannot check a compiled block that has dropout.
     if compiled.lora_dropout:
         return False
     # A job refuses settings that do not go together, such as compiled blocks and pipeline stages.

@@ -38,12 +38,9 @@ class Opening(NamedTuple):
 
 def open_corpus(settings: Settings, reading: Reading, world: World) -> Opening:
     """List the files of --train_file and read the first window. Only rank 0 needs access to the files."""
-    names, seed = (
-        listed(settings.train_file),
-        settings.row_seed if settings.train_sampling_strategy == "random" else None,
-    )
+    names = listed(settings.train_file)
     shards = world.on_main_without_timeout(lambda: [shard for name in names for shard in find_shards(name, reading)])
-    corpus = Corpus(first_few(names, 4), shards, reading, seed)
+    corpus = Corpus(first_few(names, 4), shards, reading, settings.shuffle_seed)
     with closing(corpus.windows(Cursor())) as windows:
         window = world.on_main_without_timeout(lambda: next(windows))
     return Opening(corpus, corpus.source_of(window), window.end)

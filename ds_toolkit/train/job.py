@@ -249,10 +249,9 @@ class Job:
     def step_order(self) -> StepOrder:
         settings = self.settings
         assert self.train is not None and settings.global_batch_size
-        seed = settings.row_seed if settings.train_sampling_strategy == "random" else None
         # A stream makes its own steps. This order then only shows what they are like.
         drops_last = settings.dataloader_drop_last and not self.stream
-        order = StepOrder.over(self.train, settings.global_batch_size, seed, drops_last)
+        order = StepOrder.over(self.train, settings.global_batch_size, settings.shuffle_seed, drops_last)
         order.start, order.repeats = Position(self.began.epoch), settings.value("num_iterations")
         if self.resumed and self.steps_done > self.began.step:
             left_at, run = Position(**self.resumed.state["position"]), self.resumed.state["run"]
