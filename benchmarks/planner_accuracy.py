@@ -37,6 +37,7 @@ OTHER_CASES = (
     ("zero3", "mixtral-9m", 2, 384, f"{_BALANCING} --expert_parallel=2"),
     ("zero2", "qwen3-next-7m", 2, 384, ""),
     ("ddp", "mamba2-4m", 2, 384, ""),
+    ("zero3", "qwen3-next-7m", 2, 64, "--lora_rank=8"),
     ("zero3", "llama-5m", 2, 384, "--task=dpo"),
     ("ddp", "llama-5m", 2, 384, "--task=dpo --lora_rank=8"),
     ("pipeline", "llama-5m", 2, 384, "--task=orpo"),
@@ -69,6 +70,7 @@ SAMPLING_CASES = (
     ("zero3", "llama-5m", 2, 128, _GRPO),
     ("ddp", "llama-5m", 2, 128, _SMALL_GRPO),
     ("single", "llama-5m", 1, 128, f"{_SMALL_GRPO} --per_device_eval_batch_size=4"),
+    ("ddp", "qwen3-next-7m", 2, 128, _SMALL_GRPO),
 )
 ROWS, MEAN_LIMIT, WORST_LIMIT = 12, 0.02, 0.05
 

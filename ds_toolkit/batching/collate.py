@@ -1,7 +1,7 @@
 """Defines the collator, the part of a task that turns rows into one micro-batch, and implements it for decoders."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from ds_toolkit.data.examples import IGNORED
 from ds_toolkit.data.images import RowImage, within
 from ds_toolkit.data.rows import Row
 from ds_toolkit.data.sequences import branches_of
-from ds_toolkit.ops.attention.packing import lay_out
+from ds_toolkit.ops.attention.pack import lay_out
 from ds_toolkit.ops.attention.ulysses import ELSEWHERE
 from ds_toolkit.tokenize.encoder import Encoder
 
@@ -44,9 +44,10 @@ def prefix_batch(prefixes: list[list[int]], shared: list[int]) -> tuple[TokenBat
     A rank without prefixes gets a dummy batch, with which it takes part in the collectives.
     """
     inputs, pack, places = lay_out(prefixes or [[0, 0]], shared or [0])
+    by_prefix = np.split(places, np.cumsum([*map(len, prefixes)], dtype=np.int64))[:-1]
+    pack = replace(pack, prefix_ends=tuple(sorted({int(tokens[-1]) for tokens in by_prefix})))
     nothing = torch.zeros(0, dtype=torch.long)
-    batch = TokenBatch(inputs=inputs, pack=pack, positions=nothing, targets=nothing)
-    return batch, np.split(places, np.cumsum([*map(len, prefixes)], dtype=np.int64))[:-1]
+    return TokenBatch(inputs=inputs, pack=pack, positions=nothing, targets=nothing), by_prefix
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ds_toolkit.checks.comparison import Probe
 from ds_toolkit.checks.runner import ProbeRunner
+from ds_toolkit.compat.transformers.mixers import mixers_of
 from ds_toolkit.errors import UserError
 from ds_toolkit.ops.attention.packing import packing_failure_reason
 from ds_toolkit.ops.decoding.padded import PaddedSampler
@@ -33,6 +34,8 @@ def _known_disabled_reason(runner: ProbeRunner) -> str | None:
     """Return what rules out the shared cache without a test. Short rows would not show the last two causes."""
     if not runner.model.paths.is_on("shared_prefixes"):
         return "no prefixes are shared"
+    if mixers_of(runner.model.module):
+        return "the cache has no place for the state of a recurrent or convolutional layer"
     if runner.task.encoder.images:
         return "prompts may have images"
     rope_types = {str(getattr(module, "rope_type", "")) for module in runner.model.module.modules()}

@@ -9,10 +9,10 @@ from ds_toolkit.checks.requirements import are_outputs_close
 from ds_toolkit.checks.runner import ProbeRunner
 from ds_toolkit.data.examples import Tokens
 from ds_toolkit.data.rows import Row
+from ds_toolkit.ops.attention.pack import lay_out
 from ds_toolkit.ops.attention.packing import (
     disable_packing,
     enable_packing,
-    lay_out,
     packing_failure_reason,
     sharing_disabled_reason,
 )

@@ -13,7 +13,7 @@ from ds_toolkit.checks.comparison import Comparison, Probe
 from ds_toolkit.compat.torch.private import tree_leaves
 from ds_toolkit.data.rows import Row
 from ds_toolkit.models.load.build import base_model
-from ds_toolkit.ops.attention.packing import Pack, lay_out
+from ds_toolkit.ops.attention.pack import Pack, lay_out
 from ds_toolkit.tasks.parts.cross_entropy import CrossEntropy
 from ds_toolkit.tasks.parts.fast_paths import FastPaths
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel

@@ -36,6 +36,8 @@ def simulate_step(
     width = 2 if setup.autocasts else memory.width
     copies = 1 + (0 if timeline.trace.is_selective else 1 - setup.recomputed_share)
     tally.add("activations", cached * (copies * width + GRADIENT_WIDTH))
+    if shapes[-1].is_prefix_pass:
+        tally.add("activations", len(shapes[-1].own_lengths) * setup.state_elements * 2 * GRADIENT_WIDTH)
     # Micro-batches come largest first, and everything that accumulates is allocated by the second backward pass. Of the
     # later micro-batches, only three can raise the peak: those with the largest loss and attention, and the last one.
     rest = shapes[in_flight + 1 :]

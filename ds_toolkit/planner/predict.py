@@ -15,6 +15,7 @@ from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models.census import census
 from ds_toolkit.models.experts import expert_count, experts_per_token
 from ds_toolkit.models.inspect.anatomy import Anatomy, owning_part
+from ds_toolkit.models.inspect.recurrent_state import state_size
 from ds_toolkit.models.load.build import build_meta_model
 from ds_toolkit.ops.attention.ulysses import sequence_sizes
 from ds_toolkit.parallel.experts import FAMILIES, require_divisible_experts
@@ -303,12 +304,13 @@ class Planner:
             recomputed_share=1 / settings.recomputed_every if settings.recomputes else 0,
             experts_per_token=experts_per_token(job.source.config),
             extra_passes=job.task.objective.extra_passes,
-            sampling=sampling_of(job, timeline.trace.packs),
+            sampling=sampling_of(job, self.tracer.outline, timeline.trace.packs),
             autocasts=variant.autocasts,
             teacher=self._teacher(job, variant),
             offloads_activations=variant.offloads_activations,
             key_share=(getattr(text, "num_key_value_heads", None) or heads) / heads,
             cached_elements=key_value_elements(job, 1) if job.task.is_causal else 0,
+            state_elements=sum(state_size(self.tracer.outline)),
             sent_gradient_width=_SENT_WIDTHS.get(str(config.get("communication_data_type")).lower(), GRADIENT_WIDTH),
         )
         return Case(job, cluster, timeline, setup, self._shares(job, timeline), sizes)

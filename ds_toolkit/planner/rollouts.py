@@ -1,11 +1,14 @@
-"""Estimate the memory that sampling needs for the key-value cache, the reward models and the reference model."""
+"""Estimate the memory that sampling needs for its cache, the reward models and the reference model."""
 
 import transformers
+from torch import nn
 from transformers.cache_utils import DynamicLayer
 
 from ds_toolkit.batching.padded_batches import JOINED_BATCHES
 from ds_toolkit.models.census import census
+from ds_toolkit.models.inspect.recurrent_state import state_size
 from ds_toolkit.models.load.build import build_meta_model
+from ds_toolkit.ops.attention.packing import has_cap_or_sinks
 from ds_toolkit.ops.decoding.padded import SPARE_POSITIONS
 from ds_toolkit.ops.decoding.sampler import prompts_held
 from ds_toolkit.ops.decoding.slots import PREFILL_TOKENS, aligned, common_prefix
@@ -17,12 +20,12 @@ from ds_toolkit.train.job import Job
 _SCORE_COPIES, _COPIES_FOR_TOP_P, _COPIES_OF_GENERATE = 4, 6, 3
 
 
-def sampling_of(job: Job, packs: bool) -> Sampling | None:
+def sampling_of(job: Job, outline: nn.Module, packs: bool) -> Sampling | None:
     """Return the worst-case sizes for one rank's sampling of completions, such as the key-value cache's bytes.
 
     Return None if the job's task samples no completions. The job must come from `Job.with_training_rows`, so that its
     rows include completions of the maximum length. That length also bounds all turns and tool results of an episode.
-    `packs` says whether the model takes packed rows.
+    `outline` is the model on the meta device, and `packs` says whether it takes packed rows.
     """
     task, settings = job.task, job.settings
     if not task.sampling:
@@ -40,7 +43,8 @@ def sampling_of(job: Job, packs: bool) -> Sampling | None:
     prompts = -(-groups // batches)
     sequences, width = min(own, prompts * size), 4 if settings.precision == "fp32" else 2
     copies = _SCORE_COPIES + (_COPIES_FOR_TOP_P if settings.value("top_p") < 1 else 0)
-    if packs and settings.share_prefixes is not False:
+    state_bytes = state_size(outline).nbytes(width)
+    if packs and settings.share_prefixes is not False and not (state_bytes or has_cap_or_sinks(outline)):
         common = len(common_prefix([row["input_ids"][:length] for row in job.rows.take(range(groups))]))
         held = prompts_held(sequences, [size] * min(groups, JOINED_BATCHES * prompts)) or sequences
         # The shared cache keeps all positions, even for a layer with a sliding window.
@@ -55,8 +59,8 @@ def sampling_of(job: Job, packs: bool) -> Sampling | None:
     else:
         # The last sampled token never enters the cache, and the cache grows by several positions at a time.
         held = length + max(1, -(-(new - 1) // (SPARE_POSITIONS + 1))) * (SPARE_POSITIONS + 1)
-        prompt_bytes = prompts * width * key_value_elements(job, length)
-        cache_bytes = sequences * width * key_value_elements(job, held, grows=new > SPARE_POSITIONS + 1)
+        prompt_bytes = prompts * (width * key_value_elements(job, length) + state_bytes)
+        cache_bytes = sequences * (width * key_value_elements(job, held, grows=new > SPARE_POSITIONS + 1) + state_bytes)
         read, at_once, copies = prompts * length, prompts * length, copies + _COPIES_OF_GENERATE
     judges = task.rewarded.rewards.models if task.rewarded else []
     return Sampling(

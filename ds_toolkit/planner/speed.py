@@ -111,6 +111,8 @@ def _sampling_cost(
     forward, (everything, _, _) = replace(share, backward=[]), _sizes(share)
     prompts = shape_of(sampling.as_rows(sampling.prompt_tokens), 1, timeline.trace.packs)
     tokens = shape_of([(1, 0)] * sampling.sequences, sampling.sequences, timeline.trace.packs)
+    # A scan takes one token of each sequence, and not a whole chunk.
+    tokens = tokens._replace(own_lengths=(sampling.sequences,))
     for_prompts, per_token = _pass_seconds(timeline, forward, [prompts, tokens], device, precision)
     per_token += sampling.cache_bytes / device.memory_bandwidth
     seconds = sampling.batches * (for_prompts + sampling.new_tokens * per_token)

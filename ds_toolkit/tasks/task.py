@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Generic, Self
 
 from ds_toolkit.batching.batches import B
 from ds_toolkit.batching.collate import Collator
+from ds_toolkit.compat.transformers.mixers import mixers_of
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.task_flags import TaskFlags
 from ds_toolkit.data.records import Source
@@ -151,7 +152,9 @@ class Task(Generic[B]):
 
     def packing_disabled_reason(self, model: Any) -> str | None:
         """Return why the collator cannot pack rows for this kind of model, although the task `can_pack`, or None."""
-        return None
+        if (self.settings.sequence_parallel or 1) > 1 and mixers_of(model):
+            return "some layer other than attention looks at earlier tokens"
+        return "its eager attention cannot be run row by row" if self.settings.attn_implementation == "eager" else None
 
     def token_cache_key(self) -> object:
         return self.name, self.checksum, self.encoder.identity()

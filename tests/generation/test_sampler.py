@@ -254,10 +254,12 @@ def test_cuda_graphs_of_a_plain_decoder(kind, device, monkeypatch):
     ("kind", "changes", "reason"),
     [
         ("llama", {}, None),
-        ("lfm2", {}, "packed"),
+        ("lfm2", {}, "no place for the state"),
         ("phi3", {}, "rotary frequencies"),
         ("llama4_text", {}, "scales each query"),
-        ("gemma2", {"attn_logit_softcapping": 5.0}, "not packed"),
+        ("gemma2", {}, "soft cap or sinks"),
+        ("gpt_oss", {}, "soft cap or sinks"),
+        ("gemma2", {"attn_logit_softcapping": None}, None),
     ],
 )
 def test_the_check_decides_which_sampler_runs(kind, changes, reason):

@@ -11,6 +11,7 @@ from ds_toolkit.checks import packing as packing_checks
 from ds_toolkit.checks import runner as check_runner
 from ds_toolkit.ops.attention import packing
 from ds_toolkit.ops.attention import varlen as attention
+from ds_toolkit.ops.attention.pack import lay_out
 from ds_toolkit.ops.attention.varlen import kernel_disabled_reason, packed_attention
 from ds_toolkit.ops.loss import head_loss
 from tests.support import reference, tiny
@@ -21,17 +22,27 @@ PACKED = [(1, 0), (19, 0), (4, 0), (7, 0)]
 TREE = [(40, 0), (43, 40), (45, 38), (45, 45), (39, 38), *[(39 + n % 3, 38) for n in range(9)], (300, 9), (5, 0)]
 # Heads for queries, heads for keys and values, their width, and the window.
 SHAPES = [(4, 4, 8, 0), (4, 2, 16, 0), (4, 1, 64, 5), (2, 1, 256, 0), (2, 2, 8, 1)]
+# The soft cap, whether there are sinks, and whether matrix products replace the kernel.
+SCORINGS = {"plain": (0.0, False, False), "capped": (0.8, False, True), "sinks": (0.0, True, False)}
+SCORINGS["capped sinks"] = (0.8, True, True)
 
 
 def operands(rows, heads, shared, width, device="cpu", dtype=torch.float32):
     torch.manual_seed(0)
-    _, pack, _ = packing.lay_out([[0] * length for length, _ in rows], [count for _, count in rows])
+    _, pack, _ = lay_out([[0] * length for length, _ in rows], [count for _, count in rows])
     states = [torch.randn(sum(pack.own_lengths), count, width).to(device, dtype) for count in (heads, shared, shared)]
-    bounds = torch.tensor([[*accumulate(each, initial=0)] for each in pack[:2]], dtype=torch.int32)
-    return *(each.requires_grad_() for each in states), bounds, bounds.to(device, copy=True), pack.paths.to(device)
+    bounds = torch.tensor(
+        [[*accumulate(each, initial=0)] for each in (pack.own_lengths, pack.lengths)], dtype=torch.int32
+    )
+    return (
+        *(each.requires_grad_() for each in states),
+        bounds,
+        bounds.to(device, copy=True),
+        torch.tensor(pack.paths).to(device),
+    )
 
 
-def written_out(query, key, value, rows, window, scale):
+def written_out(query, key, value, rows, window, scale, softcap=0.0, sinks=None):
     query, key, value = (
         each.float().repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (query, key, value)
     )
@@ -42,27 +53,42 @@ def written_out(query, key, value, rows, window, scale):
             path, place = [*path, place], place + 1
             seen[path[-1], path[-window:]] = True
     scores = torch.einsum("qhw,khw->hqk", query, key) * scale
-    return torch.einsum("hqk,khw->qhw", scores.masked_fill(~seen.to(query.device), -torch.inf).softmax(-1), value)
+    scores = (softcap * (scores / softcap).tanh() if softcap else scores).masked_fill(
+        ~seen.to(query.device), -torch.inf
+    )
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, len(query), 1)], dim=2)
+    return torch.einsum("hqk,khw->qhw", scores.softmax(-1)[..., : len(query)], value)
 
 
-def assert_operator_is_exact(rows, shape, device, dtype, tolerance):
+def assert_operator_is_exact(rows, shape, device, dtype, tolerance, softcap=0.0, has_sinks=False, uses_tiles=False):
     *sizes, window = shape
     given = operands(rows, *sizes, device, dtype)
-    states = given[:3]
-    found, expected = packed_attention(*given, window, 0.2)[0], written_out(*states, rows, window, 0.2)
+    sinks = torch.randn(shape[0]).to(device, dtype).requires_grad_() if has_sinks else None
+    states = [each for each in (*given[:3], sinks) if each is not None]
+    found = packed_attention(*given, window, 0.2, softcap, sinks, uses_tiles)[0]
+    expected = written_out(*given[:3], rows, window, 0.2, softcap, sinks)
     weights = torch.randn_like(expected)
 
     def with_gradients(output):
         gradients = torch.autograd.grad((output * weights).sum(), states)
-        return torch.cat([each.detach().float().flatten() for each in (output, *gradients)])
+        return [each.detach().float().flatten() for each in (output, *gradients)]
 
-    assert reference.distance(with_gradients(found), with_gradients(expected)) < tolerance
+    found, expected = with_gradients(found), with_gradients(expected)
+    assert reference.distance(torch.cat(found), torch.cat(expected)) < tolerance
+    assert not has_sinks or reference.distance(found[-1], expected[-1]) < tolerance
 
 
 @pytest.mark.parametrize("rows", [PACKED, TREE], ids=["packed", "tree"])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_the_operator_equals_attention_written_out(rows, shape):
-    assert_operator_is_exact(rows, shape, "cpu", torch.float32, 1e-5)
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_the_operator_equals_attention_written_out(rows, shape, scoring):
+    assert_operator_is_exact(rows, shape, "cpu", torch.float32, 1e-5, *SCORINGS[scoring])
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_the_operator_in_bf16(scoring):
+    assert_operator_is_exact(TREE, SHAPES[1], "cpu", torch.bfloat16, 2e-2, *SCORINGS[scoring])
 
 
 @pytest.mark.parametrize("window", [0, 70])
@@ -82,7 +108,7 @@ def test_matrix_products_in_bf16_keep_the_scores_precise(common, window, monkeyp
     for has_bf16 in (False, True):
         monkeypatch.setattr(attention, "cpu_has_bf16", lambda has_bf16=has_bf16: has_bf16)
         calls.append({type(call) for call in attention._calls(attention.Tree(*where, window, 0.2), states[1])})
-        found = with_gradients(packed_attention(*states, *where, window, 0.2)[0], states)
+        found = with_gradients(packed_attention(*states, *where, window, 0.2, 0.0, None, False)[0], states)
         errors.append([reference.distance(own.float(), right) for own, right in zip(found, expected, strict=True)])
     assert calls[1] - calls[0] == {attention.ProductCall}
     # The fused kernel rounds each result once, and the products round it twice.
@@ -93,14 +119,17 @@ def test_matrix_products_in_bf16_keep_the_scores_precise(common, window, monkeyp
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("rows", [PACKED, TREE], ids=["packed", "tree"])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_the_kernel_equals_attention_written_out(rows, shape, dtype, device):
+@pytest.mark.parametrize("scoring", ["plain", "capped", "sinks"])
+def test_the_kernel_equals_attention_written_out(rows, shape, dtype, scoring, device):
     if obstacle := kernel_disabled_reason(attention.capability_of(device), dtype, shape[2], shape[2]):
         pytest.skip(obstacle)
-    assert_operator_is_exact(rows, shape, device, dtype, 2e-2)
+    assert_operator_is_exact(rows, shape, device, dtype, 2e-2, *SCORINGS[scoring])
 
 
 def test_the_operator_is_declared_as_it_behaves():
-    torch.library.opcheck(packed_attention, (*operands(TREE, 4, 2, 8), 3, None))
+    torch.library.opcheck(packed_attention, (*operands(TREE, 4, 2, 8), 3, None, 0.0, None, False))
+    sinks = torch.randn(4, requires_grad=True)
+    torch.library.opcheck(packed_attention, (*operands(TREE, 4, 2, 8), 3, None, 0.8, sinks, True))
 
 
 @pytest.mark.parametrize("rows", [PACKED, TREE[:-2]], ids=["packed", "tree"])
@@ -180,7 +209,7 @@ def test_a_bug_in_a_fast_path_is_an_error(module, name, monkeypatch):
 
 def test_a_mismatch_turns_packing_off_with_its_reason(monkeypatch):
     def without_positions(*rows):
-        inputs, *rest = packing.lay_out(*rows)
+        inputs, *rest = lay_out(*rows)
         return {"input_ids": inputs["input_ids"]}, *rest
 
     for module in (collate, check_runner, packing_checks):

@@ -73,7 +73,6 @@ def test_any_tree_equals_its_rows(rows, kind, batch):
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
-        ("lfm2", {}),
         ("mamba", {}),
         ("bloom", {}),
         ("falcon", {"alibi": True}),

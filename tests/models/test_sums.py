@@ -15,6 +15,7 @@ from torch.nn.functional import cross_entropy, linear
 from ds_toolkit.compat.torch.tensor_memory import TensorLedger
 from ds_toolkit.ops import lookups
 from ds_toolkit.ops.attention import packing
+from ds_toolkit.ops.attention.pack import lay_out
 from ds_toolkit.ops.attention.paired_packing import Band, PairedRows, attend_by_band
 from ds_toolkit.ops.loss import head_loss, head_products
 from ds_toolkit.ops.loss.divergence import Divergence, TeacherHead
@@ -156,7 +157,7 @@ def test_a_prefix_that_200_rows_share_with_and_without_the_kernel(dtype, monkeyp
     """Cards before Ampere attend row by row, and gather each row's keys and values for that."""
     model = tiny.model("llama", num_hidden_layers=1)
     verified(model)
-    inputs, pack, _ = packing.lay_out([[5, 6, 7, 8 + at] for at in range(200)], [0, *[3] * 199])
+    inputs, pack, _ = lay_out([[5, 6, 7, 8 + at] for at in range(200)], [0, *[3] * 199])
     incoming = (torch.randn(1, 203, 32) + 1).to(dtype)
 
     def gradient_of_values(model):

@@ -43,6 +43,8 @@ DIMENSIONS = {
         "gpt2": {table.DECODER} | _NO_PLAN,
         "mixtral": {table.DECODER},
         "lfm2": {table.DECODER, table.DENSE, table.HYBRID, table.NO_CLASSIFIER},
+        "qwen3_next": {table.DECODER, table.HYBRID, table.NO_TENSOR_PLAN},
+        "gemma2": {table.DECODER, table.DENSE},
         "t5": {table.ENCODER_DECODER} | _NO_PLAN,
         "bert": {table.ENCODER} | _NO_PLAN,
         "llava": {table.DECODER, table.IMAGES, table.NO_CLASSIFIER} | _NO_PLAN,

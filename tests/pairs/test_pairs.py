@@ -65,8 +65,7 @@ def test_equals_one_process(combination, stored, tmp_path, request):
     case.check()
     paths = read_json(case.output / "run.json")["fast_paths"]
     assert bool(paths.get("torch_compile")) == (combination.compilation == "compiled")
-    # A recurrent layer would run on from one branch into the next.
-    assert bool(paths.get("shared_prefixes")) == (combination.prefixes != "apart" and combination.family != "lfm2")
+    assert bool(paths.get("shared_prefixes")) == (combination.prefixes != "apart")
     assert bool(paths.get("selective_checkpointing")) == (combination.checkpointing == "selective")
     case.check_comparison()
 

@@ -39,6 +39,12 @@ KINDS = {
     "mamba2": _BODY | {"num_heads": 8, "head_dim": 8, "state_size": 8, "n_groups": 2, "chunk_size": 16},
     "falcon_h1": DENSE | _MAMBA | {"mamba_d_ssm": 64},
     "bamba": DENSE | _MAMBA | {"attn_layer_indices": [1]},
+    "granitemoehybrid": _MIXTURE
+    | _MAMBA
+    | {"layer_types": ["mamba", "attention"], "num_local_experts": 4, "shared_intermediate_size": 24},
+    "nemotron_h": DENSE
+    | {"hybrid_override_pattern": "M*-", "num_hidden_layers": 3, "mamba_num_heads": 8, "mamba_head_dim": 8}
+    | {"ssm_state_size": 8, "n_groups": 2, "chunk_size": 16},
     "jamba": _QWEN_MIXTURE | {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4, "mamba_dt_rank": 4},
     "qwen2_5_vl": {"text_config": DENSE | _SECTIONS, "vision_config": _QWEN_VISION | {"fullatt_block_indexes": [0]}},
     "qwen3_vl": {"text_config": DENSE | _SECTIONS, "vision_config": _QWEN_VISION | {"deepstack_visual_indexes": []}},

@@ -127,7 +127,7 @@ def _watch_blocks(note):
         number = blocks[block] = len(blocks)
         note(f"block {number}")
         for name, module in block.named_modules():
-            if "Attention" in type(module).__name__:
+            if any(kind in type(module).__name__ for kind in ("Attention", "DeltaNet", "Mamba")):
                 attentions[module] = number
             elif name.rpartition(".")[2] in _MLP_NAMES:
                 mlp_layers[next(module.children())] = number

@@ -51,7 +51,8 @@ CONFIGS = {
     "mistral": _DECODER | {"sliding_window": 8},
     "qwen2": _DECODER,
     "gemma2": _DECODER
-    | {"head_dim": 8, "sliding_window": 8, "final_logit_softcapping": 1.5, "attn_logit_softcapping": None},
+    | {"head_dim": 8, "sliding_window": 8, "final_logit_softcapping": 1.5, "attn_logit_softcapping": 0.3}
+    | {"query_pre_attn_scalar": 8},
     "cohere": _DECODER | {"logit_scale": 0.3},
     "granite": _DECODER | {"logits_scaling": 3.0},
     "phi": _DECODER,

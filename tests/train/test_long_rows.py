@@ -18,6 +18,9 @@ ALL = {"tiled_mlp": True, "activation_offloading": True}
     ("strategy", "ranks", "size", "kind", "options"),
     [
         ("zero3", 2, 2, "llama", ALL),
+        ("zero2", 2, 2, "gpt_oss", {}),
+        exhaustive("zero3", 2, 2, "gemma2", {}),
+        exhaustive("zero3", 4, 4, "gpt_oss", {}),
         exhaustive("zero2", 2, 2, "llama", {}),
         exhaustive("zero3", 2, 2, "llama", {}),
         exhaustive("zero2", 4, 2, "llama", {}),
@@ -92,6 +95,7 @@ def test_evaluation_alone_on_split_tokens(job):
     [
         exhaustive("llama", {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 36}, "one of 3, 9"),
         exhaustive("lfm2", {}, "passes its state from token to token"),
+        exhaustive("mamba2", {}, "passes its state from token to token"),
         exhaustive("bloom", {}, "cannot split this model's rows"),
         exhaustive("phi3", {}, "by the length of its rank's part"),
         exhaustive("llama4_text", {}, "by the length of its rank's part"),

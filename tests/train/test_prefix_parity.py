@@ -24,23 +24,31 @@ def tree_job(job):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "options"),
+    ("strategy", "kind", "options"),
     [
-        ("ddp", {"lora_rank": 4}),
-        ("zero3", {"activation_checkpointing": True}),
-        ("pipeline", {}),
-        ("tp", {}),
-        exhaustive("single", {}),
-        exhaustive("zero1", {}),
-        exhaustive("zero2", {"lora_rank": 4}),
-        exhaustive("zero2-offload", {}),
-        exhaustive("zero3-offload", {"lora_rank": 4}),
-        exhaustive("mp", {}),
-        exhaustive("zero3", {"torch_compile": True}),
+        ("ddp", "mistral", {"lora_rank": 4}),
+        ("zero3", "mistral", {"activation_checkpointing": True}),
+        ("pipeline", "mistral", {}),
+        ("tp", "mistral", {}),
+        ("zero3", "qwen3_next", {"activation_checkpointing": True}),
+        ("pipeline", "granitemoehybrid", {"activation_checkpointing": True}),
+        exhaustive("single", "mistral", {}),
+        exhaustive("zero1", "mistral", {}),
+        exhaustive("zero2", "mistral", {"lora_rank": 4}),
+        exhaustive("zero2-offload", "mistral", {}),
+        exhaustive("zero3-offload", "mistral", {"lora_rank": 4}),
+        exhaustive("mp", "mistral", {}),
+        exhaustive("zero3", "mistral", {"torch_compile": True}),
+        exhaustive("mp", "falcon_h1", {}),
+        exhaustive("tp", "lfm2", {}),
+        exhaustive("tp", "gemma2", {}),
+        exhaustive("ddp", "mamba2", {"selective_checkpointing": True}),
+        exhaustive("zero3", "gpt_oss", {"selective_checkpointing": True}),
+        exhaustive("zero3", "lfm2", {"torch_compile": True}),
     ],
 )
-def test_shared_prefixes(strategy, options, tree_job, tmp_path):
-    values, rows = tree_job()
+def test_shared_prefixes(strategy, kind, options, tree_job, tmp_path):
+    values, rows = tree_job(kind)
     values |= options | (
         {"deepspeed": shipped_config(strategy, tmp_path)} if "zero" in strategy else {"strategy": strategy}
     )

@@ -1,5 +1,6 @@
 """Use the private parts of transformers' attention and masks, for rows that are concatenated without padding."""
 
+import sys
 from contextlib import AbstractContextManager
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -23,6 +24,11 @@ def switch_attention(model: Any, old: str, new: str) -> None:
         for stack in (model.get_encoder(), model.get_decoder()):
             if hasattr(stack, "config") and attention_implementation(stack) == old:
                 patch_for_good(stack.config, "_attn_implementation", new)
+
+
+def eager_attention(layer: Any, *arguments: Any, **options: Any) -> Any:
+    """Call the layer's eager attention. It has no entry in transformers' registry: each source file defines its own."""
+    return sys.modules[type(layer).__module__].eager_attention_forward(layer, *arguments, **options)
 
 
 def with_key_value_groups(layer: Any, groups: int) -> AbstractContextManager[Any]:

@@ -8,12 +8,15 @@ A step that uses the cache has three parts:
 3. The prefixes run forward and backward as the step's last micro-batch, which has no loss of its own. Each attention
    layer adds the summed gradients to those of its keys and values.
 
+A hybrid's other layers store what they need to continue after each prefix in the same way: a convolution stores its
+last few inputs, and a scan stores its state.
+
 By the chain rule, the weights get the same gradient as without the cache. The first part's activations are not kept for
 the third part. That costs one forward pass over the prefixes. In return, only one micro-batch is in memory at a time,
 and DDP and ZeRO see each forward pass followed by its own backward pass, as their hooks require.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -25,6 +28,8 @@ CacheUse = Literal["fill", "read", "backpropagate"]
 # The attribute in which an attention layer has its keys and values, and later their gradients. It is on the layer, so
 # that `torch.compile` treats the tensors as inputs of a graph that all blocks share.
 _STATES = "cached_prefix_states"
+# The attribute in which a convolution or a scan lists the tokens whose states it has.
+_TOKENS = "cached_prefix_tokens"
 
 
 class _AddGradient(torch.autograd.Function):
@@ -38,6 +43,38 @@ class _AddGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient + ctx.saved_tensors[0], None
+
+
+class _GiveGradient(torch.autograd.Function):
+    """Returns its first argument. Its backward pass gives the second argument the third as its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, _states: Tensor, gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(gradient)
+        return output.view_as(output)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        return gradient, ctx.saved_tensors[0], None
+
+
+def keeping_states(
+    layer: nn.Module, use: CacheUse | None, tokens: Sequence[int], states: Tensor, output: Tensor
+) -> Tensor:
+    """In a pass over the prefixes, store a convolution's or a scan's `states` at `tokens`, or apply their gradients.
+
+    Return the layer's `output`. The gradients are attached to it, because nothing else in the pass reads the states.
+    """
+    if use == "fill":
+        vars(layer).update({_STATES: (_collecting_gradient(states),), _TOKENS: tokens})
+        return output
+    return _GiveGradient.apply(output, states, *getattr(layer, _STATES))  # type: ignore[no-untyped-call,no-any-return]
+
+
+def cached_states(layer: nn.Module) -> dict[int, Tensor]:
+    """Return what `keeping_states` has stored, by each token's index in the cache."""
+    (states,) = getattr(layer, _STATES)
+    return dict(zip(getattr(layer, _TOKENS), states.unbind(), strict=True))
 
 
 def through_cache(layer: nn.Module, use: CacheUse, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,3 +120,4 @@ def temporary_prefix_cache(model: nn.Module) -> Iterator[None]:
     finally:
         for layer in model.modules():
             vars(layer).pop(_STATES, None)
+            vars(layer).pop(_TOKENS, None)

@@ -6,7 +6,7 @@ row's "path".
 
 `torch.compile` does not look inside the operator, so one compiled graph works for any arrangement of rows. On a GPU,
 the operator calls flash attention's variable-length kernel. On a CPU, it calls the fused attention kernel for each row,
-or multiplies matrices itself where that is faster.
+or multiplies matrices itself where that is faster. No fused kernel has a soft cap, so `by_tiles.py` computes that.
 """
 
 from bisect import bisect_right
@@ -24,7 +24,9 @@ from ds_toolkit.compat.torch.private import (
     gpu_flash_attention,
     gpu_flash_attention_backward,
 )
+from ds_toolkit.ops.attention import by_tiles
 from ds_toolkit.ops.attention.by_products import TILE, ProductCall
+from ds_toolkit.ops.attention.pack import Tree
 from ds_toolkit.utils.hardware import cpu_has_bf16
 
 # A GPU's compute capability, or None for a CPU.
@@ -69,6 +71,9 @@ def packed_attention(
     paths: Tensor,
     window: int,
     scale: float | None,
+    softcap: float,
+    sinks: Tensor | None,
+    uses_tiles: bool,
 ) -> tuple[Tensor, Tensor]:
     """Compute causal attention separately for each row of a packed sequence.
 
@@ -78,9 +83,20 @@ def packed_attention(
     `query`, and `bounds[1]` does the same for `paths`. `device_bounds` is a copy of `bounds` on the query's device.
     `window` is the length of a sliding window, which counts the query token itself, or 0 for no window.
 
+    A `softcap` other than 0 turns each score s into softcap x tanh(s / softcap), as in Gemma 2. That needs
+    `uses_tiles`, which replaces the fused kernels with matrix products. `sinks` has one more score for each head, whose
+    value is zero, as in gpt-oss.
+
     Return the attention output, and the softmax's log-sum-exp as (head, token).
     """
-    return attend(query, key, value, Tree(bounds, device_bounds, paths, window, scale))
+    tree = Tree(bounds, device_bounds, paths, window, scale, softcap)
+    output, log_sums = (by_tiles.attend if uses_tiles else attend)(query, key, value, tree)
+    if sinks is None:
+        return output, log_sums
+    # A sink only enlarges the softmax's denominator. Given the new output and log-sum-exp, a fused kernel's backward
+    # pass computes the right gradients without knowing of the sink.
+    with_sinks = torch.logaddexp(log_sums, sinks.float()[:, None])
+    return output.mul_((log_sums - with_sinks).exp().T[..., None]), with_sinks
 
 
 @torch.library.custom_op("ds_toolkit::packed_attention_backward", mutates_args=())
@@ -96,20 +112,13 @@ def packed_attention_backward(
     paths: Tensor,
     window: int,
     scale: float | None,
+    softcap: float,
+    has_sinks: bool,
+    uses_tiles: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return attend_backward(
-        gradient, query, key, value, output, log_sums, Tree(bounds, device_bounds, paths, window, scale)
-    )
-
-
-class Tree(NamedTuple):
-    """The arguments of `packed_attention` that say which keys each query attends to, and the softmax's scale."""
-
-    bounds: Tensor
-    device_bounds: Tensor
-    paths: Tensor
-    window: int
-    scale: float | None
+    tensors = (gradient, query, key, value, output, log_sums)
+    tree = Tree(bounds, device_bounds, paths, window, scale, softcap)
+    return by_tiles.attend_backward(*tensors, tree) if uses_tiles else attend_backward(*tensors, tree, has_sinks)
 
 
 class _FlashCall(NamedTuple):
@@ -179,9 +188,11 @@ def _flash_calls(tree: Tree, key: Tensor) -> Iterator[_FlashCall]:
         first = last
 
 
-def _cpu_calls(tree: Tree, key: Tensor) -> Iterator[_CpuCall | ProductCall]:
+def _cpu_calls(tree: Tree, key: Tensor, has_sinks: bool) -> Iterator[_CpuCall | ProductCall]:
     scale, window = key.shape[-1] ** -0.5 if tree.scale is None else tree.scale, tree.window or len(key)
-    options, has_fast_products = {"dropout_p": 0.0, "scale": scale}, key.dtype == torch.bfloat16 and cpu_has_bf16()
+    options = {"dropout_p": 0.0, "scale": scale}
+    # The backward pass of `ProductCall` normalises the scores again, which would lose the sinks.
+    has_fast_products = key.dtype == torch.bfloat16 and cpu_has_bf16() and not has_sinks
     for (start, stop), (path, end) in zip(*map(pairwise, tree.bounds.tolist()), strict=True):
         shared = (end - path) - (stop - start)
         by_products = has_fast_products and (stop - start) * min(end - path, window) > TILE**2
@@ -208,8 +219,8 @@ def _cpu_calls(tree: Tree, key: Tensor) -> Iterator[_CpuCall | ProductCall]:
 _Call = _FlashCall | _CpuCall | ProductCall
 
 
-def _calls(tree: Tree, key: Tensor) -> Iterator[_Call]:
-    return _cpu_calls(tree, key) if key.is_cpu else _flash_calls(tree, key)
+def _calls(tree: Tree, key: Tensor, has_sinks: bool = False) -> Iterator[_Call]:
+    return _cpu_calls(tree, key, has_sinks) if key.is_cpu else _flash_calls(tree, key)
 
 
 def _is_whole(call: _Call) -> bool:
@@ -235,10 +246,17 @@ def attend(query: Tensor, key: Tensor, value: Tensor, tree: Tree) -> tuple[Tenso
 
 
 def attend_backward(
-    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_sums: Tensor, tree: Tree
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    log_sums: Tensor,
+    tree: Tree,
+    has_sinks: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     sums: list[Tensor] = []
-    for call in _calls(tree, key):
+    for call in _calls(tree, key, has_sinks):
         queries, states = call.queries, (_gather(key, call.keys), _gather(value, call.keys))
         query_grad, key_grad, value_grad = call.backward(
             gradient[queries], query[queries], *states, output[queries], log_sums[:, queries]
@@ -272,14 +290,21 @@ def _empty_gradients(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:6])
-    ctx.options = inputs[6:]
+    *options, sinks, uses_tiles = inputs[6:]
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:6], sinks)
+    ctx.options = *options, sinks is not None, uses_tiles
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, gradient: Tensor, _log_sums_grad: None) -> tuple[Tensor | None, ...]:
-    return *packed_attention_backward(gradient, *ctx.saved_tensors, *ctx.options), *[None] * 5
+    *saved, sinks = ctx.saved_tensors
+    sinks_grad = None
+    if sinks is not None and sinks.requires_grad:
+        output, log_sums = saved[3:5]
+        means = (gradient.float() * output).sum(dim=2).T
+        sinks_grad = -((sinks[:, None] - log_sums).exp() * means).sum(dim=1).to(sinks.dtype)
+    return *packed_attention_backward(gradient, *saved, *ctx.options), *[None] * 6, sinks_grad, None
 
 
 packed_attention.register_autograd(_backward, setup_context=_save)

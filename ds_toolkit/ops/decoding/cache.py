@@ -19,6 +19,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ds_toolkit.compat.torch.private import cpu_flash_attention
 from ds_toolkit.ops.attention import varlen
+from ds_toolkit.ops.attention.pack import Tree
 
 # Added to a hidden key's score. It is finite, even in fp16, because a completion may see no key of a store at all.
 _HIDDEN = -3e4
@@ -113,13 +114,13 @@ class Prefill:
             tokens, places, offsets = indices.to(key.device)
             for new, stored in zip((key, value), store.of_layer(layer, key, value), strict=True):
                 stored[places, :, offsets] = new[tokens]
-        tree = varlen.Tree(*self._rows, window, scale)
+        tree = Tree(*self._rows, window, scale)
         if varlen.kernel_disabled_reason(varlen.capability_of(key.device), key.dtype, key.shape[2], value.shape[2]):
             return _attend_by_row(query, states[0], states[1], tree)
         return varlen.attend(query, states[0], states[1], tree)[0]
 
 
-def _attend_by_row(query: Tensor, key: Tensor, value: Tensor, tree: varlen.Tree) -> Tensor:
+def _attend_by_row(query: Tensor, key: Tensor, value: Tensor, tree: Tree) -> Tensor:
     """Compute what `varlen.attend` does, where that has no kernel."""
     outputs, repeats = [], query.shape[1] // key.shape[1]
     for (start, stop), (first, last) in zip(*map(pairwise, tree.bounds.tolist()), strict=True):

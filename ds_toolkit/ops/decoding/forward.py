@@ -43,6 +43,8 @@ class _ThroughCache(OwnAttention):
     def attend(self, module: nn.Module, states: list[Tensor], options: dict[str, Any]) -> Tensor:
         if reason := options_disabled_reason(module, options):
             raise UnpackableError(reason)
+        if options.get("softcap") or options.get("s_aux") is not None:
+            raise UnpackableError("the model's attention has a soft cap or sinks")
         by_token = [tensor.squeeze(0).transpose(0, 1) for tensor in states]
         return _cached_attention(*by_token, self.window, options.get("scaling"))[None]  # type: ignore[no-any-return]
 

@@ -73,7 +73,7 @@ class Sampling(NamedTuple):
     sequences: int
     new_tokens: int
     batches: int
-    # The key-value cache after the prompts have been read, and after the last token.
+    # The key-value cache, with a hybrid's recurrent states, after the prompts have been read, and after the last token.
     prompt_cache_bytes: int
     cache_bytes: int
     # The logits, and the copies that sampling makes of them.
@@ -121,6 +121,8 @@ class Setup:
     key_share: float
     # The elements of one token's keys and values in all layers, as the prefix cache holds them.
     cached_elements: int
+    # The elements that a hybrid's convolutions and scans keep there for each prefix.
+    state_elements: int
     # The bytes per element in which ranks exchange gradients.
     sent_gradient_width: int
 

@@ -5,7 +5,7 @@ allocates the same memory as a real pass.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from ds_toolkit.compat.torch.private import (
 )
 from ds_toolkit.ops.attention import packing, paired_packing
 from ds_toolkit.ops.loss import fused_loss, head_products
+from ds_toolkit.ops.recurrent import layout
 
 
 @contextmanager
@@ -41,6 +42,12 @@ def gpu_kernels(generation: int) -> Iterator[None]:
         patched(paired_packing, "BAND_FILL", {"cpu": paired_packing.BAND_FILL["cuda"]}),
     ):
         yield
+
+
+def repeated_scans(times: int) -> AbstractContextManager[None]:
+    """Within the block, make a hybrid's scans process each packed row so many times."""
+    pieces_of = layout.pieces_of
+    return patched(layout, "pieces_of", lambda *arguments: pieces_of(*arguments) * times)
 
 
 def _attention(

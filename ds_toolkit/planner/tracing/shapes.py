@@ -5,10 +5,13 @@ length. This module calls such a product a *term*.
 """
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ds_toolkit.ops.recurrent.layout import padded_length
 
 # These constants are indices into `Shape.terms`. LARGEST_OF maps each term that sums a product of lengths over the
 # packed rows to the term that has the same product for the largest row only.
@@ -43,6 +46,8 @@ class Shape(NamedTuple):
     shared: int = 0
     # For packed rows, the largest `square`, `target_square` and `product` of any single row.
     largest: tuple[int, int, int] = (0, 0, 0)
+    # For packed rows, how many tokens each adds to the pack.
+    own_lengths: tuple[int, ...] = ()
     # The elements in the micro-batch's image tensors.
     values: int = 0
     # Whether this is the last micro-batch of a step that uses the prefix cache, which consists of the cached prefixes.
@@ -63,6 +68,9 @@ class Shape(NamedTuple):
         first = min(self.items, chunk)
         chunks = (self.items, first, min(self.items - first, chunk))
         scanned = self.rows * (self.source + -self.source % (scan_chunk or 1))
+        if scan_chunk and self.own_lengths:
+            # A row counts as half a chunk even if it is far shorter, which allows for the state that it starts from.
+            scanned = sum(padded_length(max(length, scan_chunk // 2), scan_chunk) for length in self.own_lengths)
         return np.array(
             [*of_lengths, *(self.rows * term for term in of_lengths), *chunks, *self.largest, scanned, self.values],
             dtype=np.float64,
@@ -72,8 +80,8 @@ class Shape(NamedTuple):
 def shape_of(sizes: list[tuple[int, int]], items: int, is_packed: bool, shared: Sequence[int] = ()) -> Shape:
     """Return the `Shape` of a micro-batch. `sizes` has the source length and the target length of each sequence.
 
-    `items` is the number of positions on which the loss is computed. `shared` lists the lengths of the prefixes that
-    need no computing, because another sequence starts with the same tokens.
+    `items` is the number of positions on which the loss is computed. `shared` has the length of each sequence's
+    prefix that needs no computing, because another sequence starts with the same tokens.
 
     If `sizes` is empty, return the shape of the dummy batch that a rank runs when it has no rows.
     """
@@ -84,8 +92,8 @@ def shape_of(sizes: list[tuple[int, int]], items: int, is_packed: bool, shared: 
         items = min(items, sum(targets) or tokens)
         products = [source * target for source, target in zip(sources, targets, strict=True)]
         largest = max(sources) ** 2, max(targets) ** 2, max(products)
-        return Shape(
-            1, tokens, sum(targets), square, items, sum(n**2 for n in targets), sum(products), sum(shared), largest
-        )
+        own = tuple(length - count for length, count in zip_longest(sources, shared, fillvalue=0) if length > count)
+        target_square = sum(n**2 for n in targets)
+        return Shape(1, tokens, sum(targets), square, items, target_square, sum(products), sum(shared), largest, own)
     source, target = max(sources), max(targets)
     return Shape(len(sources), source, target, source**2, items, target**2, source * target)

@@ -26,6 +26,7 @@ from ds_toolkit.compat.deepspeed.ulysses import without_exchange
 from ds_toolkit.compat.patching import patched
 from ds_toolkit.compat.torch.grouped_mm import autocast_grouped_products
 from ds_toolkit.compat.torch.private import FakeTensorMode, tree_map_only
+from ds_toolkit.compat.transformers.mixers import mixers_of
 from ds_toolkit.config.facts import Fact
 from ds_toolkit.models.inspect.meta_model import has_second_stack
 from ds_toolkit.models.inspect.noise import NoiseWatch, turn_off_noise
@@ -38,10 +39,11 @@ from ds_toolkit.ops.lean_lora import lean_layers, lean_lora
 from ds_toolkit.ops.lookups import watch_lookups
 from ds_toolkit.ops.loss import head_loss
 from ds_toolkit.ops.loss.logit_transform import record_logit_transform
+from ds_toolkit.ops.recurrent import layout
 from ds_toolkit.ops.selective_checkpointing import checkpointing_selectively, selective_blocks
 from ds_toolkit.ops.tiled_mlp import UntileableError, mlps_of, tiled_mlps
 from ds_toolkit.planner.tracing.compiled import keeping_operands
-from ds_toolkit.planner.tracing.kernels import gpu_kernels
+from ds_toolkit.planner.tracing.kernels import gpu_kernels, repeated_scans
 from ds_toolkit.planner.tracing.outline import Variant, Weight, block_paths, cut_down, weights_of
 from ds_toolkit.planner.tracing.recorder import (
     ACTIVATIONS,
@@ -76,8 +78,6 @@ class _Pass(NamedTuple):
 
 
 _PASSES = (_Pass(2, 16, 8, (4, 2)), _Pass(2 * 2, 16 * 3, 8 * 5, (4 * 7, 2 * 11)))
-# The tokens that a gated delta rule layer processes at a time. No config states this number.
-_USUAL_SCAN_CHUNK = 64
 _AN_OPERATOR = Amount(OPERATORS, 1)
 
 
@@ -183,12 +183,12 @@ class Tracer:
             paths=paths.with_reason("packed_rows", None if _would_pack(self.job, base) else NOT_PACKED),
             sequence_shard=SequenceShard(shards) if shards > 1 else None,
         )
-        scan_chunk, mlps = _scan_chunk(base), mlps_of(base) if variant.tiles_mlps else []
-        watch = NoiseWatch()
+        mlps, watch = mlps_of(base) if variant.tiles_mlps else [], NoiseWatch()
 
         def passes() -> list[Span]:
             if loaded.sequence_shard and not loaded.paths.packs:
                 raise splitting_error("they cannot be packed")
+            scan_chunk = _scan_chunk(base, loaded.paths.packs)
             with _training_kernels(base, variant, mlps):
                 small, large = (
                     _record(task, loaded, sizes, variant, fakes, watch, scan_chunk) for sizes in _passes(scan_chunk)
@@ -222,7 +222,7 @@ class Tracer:
             vocabulary=self.job.source.vocabulary,
             buffer_bytes=sum(buffer.nbytes for buffer in base_model(self.outline).buffers()),
             modules=len(list(self.outline.modules())),
-            scan_chunk=scan_chunk,
+            scan_chunk=_scan_chunk(base, loaded.paths.packs),
             is_selective=variant.is_selective,
             is_compiled=variant.is_compiled,
         )
@@ -252,15 +252,22 @@ def _would_pack(job: Job, model: Any) -> bool:
         return False
     if task.packing_disabled_reason(model):
         return False
-    # A convolution would run from one packed row into the next.
-    has_convolution = task.is_causal and any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules())
-    return not has_convolution and enable_packing(model) is None
+    # A convolution outside the mixers that the toolkit knows would run from one packed row into the next.
+    known = {layer for mixer in mixers_of(model).values() for layer in mixer.modules()}
+    layers = model.get_decoder().modules() if task.is_causal else ()
+    return not any(isinstance(layer, nn.Conv1d) and layer not in known for layer in layers) and not enable_packing(
+        model
+    )
 
 
-def _scan_chunk(model: nn.Module) -> int:
+def _scan_chunk(model: nn.Module, packs: bool) -> int:
     """Return how many tokens the model's recurrent layers process at a time, or 0 if it has none."""
     mixer = next((module for module in model.modules() if hasattr(module, "A_log")), None)
-    return 0 if mixer is None else 1 if hasattr(mixer, "x_proj") else getattr(mixer, "chunk_size", _USUAL_SCAN_CHUNK)
+    if mixer is None:
+        return 0
+    # Mamba-1 goes token by token. The gated delta rule has no setting, and its chunks are as long as those of a pack.
+    chunk = 1 if hasattr(mixer, "x_proj") else getattr(mixer, "chunk_size", layout.CHUNK)
+    return min(chunk, layout.CHUNK) if packs else chunk
 
 
 def _passes(scan_chunk: int) -> tuple[_Pass, _Pass]:
@@ -293,6 +300,8 @@ def _record(
     model, base = loaded.module.train(), base_model(loaded.module)
     # Both passes need the same number of packed rows, because attention may run once for each row.
     count = _PASSES[0].rows if loaded.paths.packs else sizes.rows
+    # A scan's tensors would then be equally large in both passes, so the large pass scans each row twice.
+    scans = sizes.rows // count
     target, items = sizes.target if has_second_stack(base) else 0, sum(sizes.chunks)
     image = task.encoder.images.dummy_row(variant.image_size) if task.encoder.images and variant.image_size else None
     # Lengthen the rows so that they hold the image, or so that this rank's part of them has the intended length.
@@ -309,6 +318,7 @@ def _record(
     with ExitStack() as context:
         if loaded.sequence_shard:
             context.enter_context(without_exchange(variant.sequence_shards))
+        context.enter_context(repeated_scans(scans))
         if not image:
             context.enter_context(fakes)
             batch = tree_map_only(Tensor, fakes.from_tensor, batch)
@@ -329,7 +339,7 @@ def _record(
         with watch:
             entries = Recorder(base, block_paths(base), head, pixels).record(forward)
     shape: Shape = shape_of([(sizes.source, target)] * count, items, loaded.paths.packs)
-    shape = shape._replace(values=image["images"][0]["values"] if image else 0)
+    shape = shape._replace(values=image["images"][0]["values"] if image else 0, own_lengths=shape.own_lengths * scans)
     return entries, shape.terms(sizes.chunks[0], scan_chunk)
 
 

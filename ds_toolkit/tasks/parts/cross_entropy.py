@@ -1,6 +1,6 @@
 """The objective of supervised training: the cross-entropy of the tokens to predict."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +25,7 @@ class CrossEntropy(Objective[TokenBatch]):
 
 def run_prefixes(model: LoadedModel, engine: nn.Module, prefixes: TokenBatch, use: CacheUse) -> Tensor:
     """Run the model on a batch of the prefix cache's prefixes, and return a loss of zero that depends on the pass."""
-    batch = with_terms(prefixes, {"pack": prefixes["pack"]._replace(cache_use=use)})
+    batch = with_terms(prefixes, {"pack": replace(prefixes["pack"], cache_use=use)})
     return token_loss(model, engine, batch, model.supervision(batch)).total
 
 
