@@ -35,8 +35,8 @@ MODELS: dict[str, dict[str, Any]] = {
     | {"num_hidden_layers": 12, "layer_types": ["conv", "conv", "full_attention"] * 4, "intermediate_size": 3456},
 }
 NAMES = {"instruct": "Alpaca", "assistant": "a system prompt"}
-# The first step is not timed.
-STEPS = 3
+# The steps before the timing, in which the heap grows to its size, and all steps.
+STEPS = {"instruct": (2, 6), "assistant": (1, 2)}
 
 
 def train(is_padded: bool, folder: str, *words: str) -> None:
@@ -49,13 +49,13 @@ def train(is_padded: bool, folder: str, *words: str) -> None:
 
 def measure(kind: str, name: str, data: Path, is_padded: bool) -> tuple[float, float]:
     """Return the tokens a second, and the last step's loss."""
-    workload = WORKLOADS[name]
+    workload, (untimed, count) = WORKLOADS[name], STEPS[name]
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         transformers.AutoConfig.for_model(kind, **MODELS[kind]).save_pretrained(folder)
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in workload.rows(data)))
         flags = {"config_name": folder / "config.json", "train_file": folder / "rows.jsonl", "bf16": True}
-        flags |= {"strategy": "ddp", "global_batch_size": workload.global_batch, "max_steps": STEPS}
+        flags |= {"strategy": "ddp", "global_batch_size": workload.global_batch, "max_steps": count}
         flags |= {
             "learning_rate": LEARNING_RATE,
             "save_strategy": "no",
@@ -68,7 +68,7 @@ def measure(kind: str, name: str, data: Path, is_padded: bool) -> tuple[float, f
             sys.exit((folder / "log").read_text())
         record = json.loads((folder / "run" / "run.json").read_text())
         assert record["fast_paths"]["packed_rows"] != is_padded
-        steps = [*map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines())][1:STEPS]
+        steps = [*map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines())][untimed:count]
         speed = sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps)
         return speed, steps[-1]["loss"]
 

@@ -82,7 +82,9 @@ def test_the_scan_reads_a_shared_prefix_once(kind, monkeypatch):
     shapes.clear()
     with torch.no_grad():
         passes.task.objective.loss(passes.model, model, step["micro_batches"][0], training=True)
-    assert set(shapes) == {(1, 100), (12, 16)}
+    # The prefix's 100 tokens take one call for each chunk. The rows' 7 own tokens are padded to 16.
+    *of_prefix, of_rows = shapes[: len(shapes) // len(mixers_of(model))]
+    assert sum(rows * length for rows, length in of_prefix) + of_rows[1] <= 100 + 16 and of_rows == (12, 16)
 
 
 @pytest.mark.parametrize("kind", SCANS)

@@ -57,23 +57,29 @@ class ScanCall(NamedTuple):
         return sum(self.length or len(piece.tokens) for piece in self.pieces)
 
 
-def pieces_of(paths: Sequence[RowPath], total: int, kept: Collection[int]) -> list[Piece]:
-    """Cut the paths of a pack of `total` tokens into pieces. A piece also ends at each token in `kept`."""
+def pieces_of(paths: Sequence[RowPath], total: int, kept: Collection[int], longest: int) -> list[Piece]:
+    """Cut the paths of a pack of `total` tokens into pieces of at most `longest` tokens.
+
+    A piece also ends at each token in `kept`.
+    """
     forks = {int(path.tokens[path.shared - 1]) for path in paths if path.shared}
     # For each token whose state is known: the depth of the pieces that start from that state.
     depths, pieces = {START: 0} | {token: 1 for token in forks if token >= total}, []
     for tokens, shared in paths:
         known = np.flatnonzero(np.isin(tokens[:shared], list(depths)))
         start = int(known[-1]) + 1 if len(known) else 0
-        candidates = shared + np.flatnonzero(np.isin(tokens[shared:], [*forks, *kept, tokens[-1]]))
-        for stop in (candidates + 1).tolist():
-            last, after = int(tokens[stop - 1]), int(tokens[start - 1]) if start else START
-            keeps_state = last in kept or (last in forks and stop - start > _RESCANNED)
-            if keeps_state or stop == len(tokens):
+        stops = shared + 1 + np.flatnonzero(np.isin(tokens[shared:], [*forks, *kept, tokens[-1]]))
+        for goal in stops.tolist():
+            while start < goal:
+                stop = min(goal, start + longest)
+                last, after = int(tokens[stop - 1]), int(tokens[start - 1]) if start else START
+                keeps_state = stop < goal or last in kept or (last in forks and stop - start > _RESCANNED)
+                if not keeps_state and stop < len(tokens):
+                    break
                 pieces.append(Piece(tokens[start:stop], after, depths[after], keeps_state))
+                if keeps_state:
+                    depths[last] = depths[after] + 1
                 start = stop
-            if keeps_state:
-                depths[last] = depths[after] + 1
     return pieces
 
 
@@ -92,11 +98,11 @@ def scan_calls(pieces: list[Piece], chunk: int, joins_stateless: bool, joins_all
     padded at their ends. Padding would change the last state, so a piece that keeps its state is never padded.
     """
 
-    def call_of(piece: Piece) -> tuple[int, bool, int]:
+    def call_of(piece: Piece) -> tuple[int, int]:
         if joins_all or (joins_stateless and piece.after == START and not piece.keeps_state):
-            return piece.depth, False, 0
+            return piece.depth, 0
         length = len(piece.tokens)
-        return piece.depth, piece.keeps_state, length if piece.keeps_state else padded_length(length, chunk)
+        return piece.depth, length if piece.keeps_state else padded_length(length, chunk)
 
     return [ScanCall(list(group), key[-1]) for key, group in groupby(sorted(pieces, key=call_of), call_of)]
 

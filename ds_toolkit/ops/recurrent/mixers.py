@@ -60,6 +60,9 @@ _SCANS = {
         "seq_idx",
     ),
 }
+# The backward pass of transformers' PyTorch implementations costs the square of a call's number of chunks, so a long
+# row takes several calls. A GPU gets more chunks in a call than a CPU, because each call costs it more.
+_CHUNKS_PER_CALL = {False: 1, True: 8}
 # Set on a model and its mixers once they have their hooks.
 _HAS_HOOK = "passes_packed_rows"
 
@@ -196,7 +199,8 @@ class _ScanPlan(NamedTuple):
 
 
 def _plan_scan(rows: _Rows, chunk: int, bounds_option: str | None, device: torch.device) -> _ScanPlan:
-    pieces = layout.pieces_of(rows.paths, rows.total, set(rows.pack.prefix_ends))
+    longest = max(rows.pack.lengths) if bounds_option else chunk * _CHUNKS_PER_CALL[device.type == "cuda"]
+    pieces = layout.pieces_of(rows.paths, rows.total, set(rows.pack.prefix_ends), longest)
     calls = layout.scan_calls(pieces, chunk, bounds_option == "seq_idx", bounds_option == "cu_seqlens")
 
     def bounds_of(call: ScanCall) -> Tensor:

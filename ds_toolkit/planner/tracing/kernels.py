@@ -45,9 +45,9 @@ def gpu_kernels(generation: int) -> Iterator[None]:
 
 
 def repeated_scans(times: int) -> AbstractContextManager[None]:
-    """Within the block, make a hybrid's scans process each packed row so many times."""
+    """Within the block, make a hybrid's scans process each packed row in one piece, and so many times."""
     pieces_of = layout.pieces_of
-    return patched(layout, "pieces_of", lambda *arguments: pieces_of(*arguments) * times)
+    return patched(layout, "pieces_of", lambda paths, total, kept, _: pieces_of(paths, total, kept, total) * times)
 
 
 def _attention(
