@@ -1,10 +1,8 @@
 """A sample of the table of architectures. `make architectures` runs all of it."""
 
 import pytest
-from deepspeed.module_inject.auto_ep_presets.registry import PRESET_MODELS
 
 from ds_toolkit.config.exclusions import EXCLUSIONS, EXCLUSIVE_FLAGS, REQUIREMENTS, TRAINING_ONLY
-from ds_toolkit.parallel.experts import FAMILIES
 from tests import architectures
 from tests.support import tiny
 from tests.support.ranks import ROOT, exhaustive
@@ -53,7 +51,3 @@ def exclusions_as_markdown():
 
 def test_the_manual_has_the_table_of_exclusions():
     assert exclusions_as_markdown() in (ROOT / "docs" / "strategies.md").read_text()
-
-
-def test_the_families_are_those_of_autoep():
-    assert set(FAMILIES) == {kind for preset in PRESET_MODELS.values() for kind in preset.hf_model_types}

@@ -42,5 +42,5 @@ def refuse_settings(settings: Settings, has_adapter: bool, has_loss: bool) -> No
         raise UserError("`auto_find_batch_size` restarts ranks, which only `ds-toolkit train` can. Drop it.")
     if settings.loraplus_lr_ratio and not has_adapter:
         raise UserError("`loraplus_lr_ratio` does nothing without an adapter. Add `lora_rank`, or drop it.")
-    if (settings.expert_parallel or 1) > 1 and (has_loss or has_adapter):
-        raise UserError("`expert_parallel` takes neither an adapter nor a `loss`. Use strategy='zero3' alone.")
+    if (settings.expert_parallel or 1) > 1 and has_loss:
+        raise UserError("`expert_parallel` is for Hugging Face models without a `loss`. Use strategy='zero3' alone.")

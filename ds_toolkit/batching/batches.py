@@ -33,6 +33,8 @@ class ModelBatch(TypedDict):
     # Where each row lies in a packed batch: a `Pack`, an encoder-decoder's `PairedPack`, or an `EncoderPack`.
     pack: NotRequired[Any]
     pixels: NotRequired[Pixels]
+    # (tokens,), for the balancing loss: how many rows pass through each position of the flattened input. Padding has 0.
+    token_weights: NotRequired[Tensor]
     # For an encoder-decoder: the padded labels (rows, target length), from which the decoder's inputs are made, and
     # the token that pads those inputs. In a packed batch, `unpadded` (target tokens,) indexes the real ones.
     decoder_labels: NotRequired[Tensor]

@@ -104,7 +104,11 @@ class DecoderCollator:
         return sequences or [self._idle_row()] * per_row
 
     def _idle_row(self) -> Row:
-        return self.encoder.probe_row(2) | {"input_ids": [self.encoder.pad_id] * 2, "labels": [IGNORED] * 2}
+        return self.encoder.probe_row(2) | {
+            "input_ids": [self.encoder.pad_id] * 2,
+            "labels": [IGNORED] * 2,
+            "is_idle": True,
+        }
 
     def lay_out(self, sequences: Sequence[Row], form: BatchFormat) -> tuple[ModelBatch, Integers]:
         """Pack or pad the sequences into the model's inputs.
@@ -114,6 +118,9 @@ class DecoderCollator:
         batch, places = self._lay_out_tokens(sequences, form)
         unshared = [within(row.get("images", []), row.get("shared", 0), row["source_size"]) for row in sequences]
         self.add_images(batch, unshared)
+        if self.encoder.settings.router_aux_loss_coef:
+            counted = places[:0] if sequences[0].get("is_idle") else places[places != ELSEWHERE]
+            batch["token_weights"] = torch.tensor(np.bincount(counted, minlength=batch["inputs"]["input_ids"].numel()))
         return batch, places
 
     def add_images(self, batch: ModelBatch, by_row: list[list[RowImage]]) -> None:

@@ -54,6 +54,9 @@ def with_checkpoint_defaults(settings: Settings, source: ModelSource, checkpoint
     if not (record and record.get("inherits_format")):
         # The run did not use a prompt format stored in the tokenizer (earlier releases never did), so drop it.
         getattr(source.tokenizer, "init_kwargs", {}).pop(KEY, None)
+    if getattr(source.config.get_text_config(), "output_router_logits", False) and not run.get("router_aux_loss_coef"):
+        # The run began without the balancing loss that the config asks for, so it goes on without.
+        recorded["router_aux_loss_coef"] = 0.0
     if not settings.allow_changes:
         recorded["task"] = settings.task or run.get("task")
     if "learning_rate" not in settings.forwarded:

@@ -112,6 +112,9 @@ def upgraded_identity(
     # exception, because the task was inferred, and a different task would change the digest of the rows.
     defaults = {name: FLAGS[name].default for name in identity.keys() & FLAGS.keys() - {"task"}}
     run: dict[str, Any] = identity | defaults | checkpoint.state["run"]
+    if not (run["router_aux_loss_coef"] or identity["router_aux_loss_coef"]):
+        # Both 0 and None turn the balancing loss off.
+        run["router_aux_loss_coef"] = identity["router_aux_loss_coef"]
     if "hub_commits" not in checkpoint.state["run"]:
         for key, source in _stored_models(settings, task).items():
             if run[key] == released_identity(str(source.name)):

@@ -44,12 +44,16 @@ class Window:
 
     The full tensor is viewed as a matrix, with its first dimension as rows. `row` and `column` give the shard's top
     left corner in that matrix, and `width` is the shard's number of columns.
+
+    A shard may consist of several `stripes` of columns, which lie at equal distances across the whole matrix. `width`
+    is then the number of columns in one stripe.
     """
 
     whole_shape: tuple[int, ...]
     row: int
     column: int
     width: int
+    stripes: int = 1
 
     @classmethod
     def over(cls, shape: Iterable[int]) -> "Window":
@@ -57,22 +61,27 @@ class Window:
         whole = tuple(shape)
         return cls(whole, 0, 0, math.prod(whole[1:]))
 
+    @property
+    def _stripe_distance(self) -> int:
+        return math.prod(self.whole_shape[1:]) // self.stripes
+
     def cut_from(self, whole: Tensor) -> Tensor:
         """Cut this rank's shard out of the full tensor `whole`, and return it flattened.
 
         The result may have extra elements at its end, which the caller must ignore. They arise because a `Window`
         stores where the shard starts, but not how many rows it has.
         """
-        matrix = whole.reshape(-1, math.prod(self.whole_shape[1:]))
-        return matrix[self.row :, self.column : self.column + self.width].reshape(-1)
+        matrix = whole.reshape(-1, self.stripes, self._stripe_distance)
+        return matrix[self.row :, :, self.column : self.column + self.width].reshape(-1)
 
     def pieces(self, key: str, flat: Tensor, start: int = 0) -> Iterator[Piece]:
         """Cut a contiguous range of a flattened shard, such as a ZeRO partition, into rectangles for a checkpoint.
 
         `flat` holds the range's elements, and `start` is the range's offset in the flattened shard. When the shard is
         viewed as a matrix, the range forms at most three rectangles: the end of a row, some whole rows, and the start
-        of a row.
+        of a row. Each stripe gets rectangles of its own.
         """
+        # Here, a row is one stripe's part of a row of the matrix.
         while flat.numel():
             row, column = divmod(start, self.width)
             rows, width = len(flat) // self.width, self.width
@@ -82,7 +91,9 @@ class Window:
             if matrix.is_complex():
                 # safetensors lacks most complex dtypes, so each complex number is stored as two real numbers.
                 matrix, left = torch.view_as_real(matrix).view(rows, -1), 2 * left
-            yield Piece(key, self.row + row, left, matrix)
+            for first in range(min(rows, self.stripes)):
+                top, stripe = divmod(row + first, self.stripes)
+                yield Piece(key, self.row + top, left + stripe * self._stripe_distance, matrix[first :: self.stripes])
             flat, start = flat[rows * width :], start + rows * width
 
 

@@ -20,7 +20,7 @@ from ds_toolkit.checks.runner import ProbeRunner
 from ds_toolkit.errors import UserError
 from ds_toolkit.models.inspect.noise import draws_noise
 from ds_toolkit.ops.loss.fused_loss import fusion_disabled_reason
-from ds_toolkit.tasks.parts.balancing import BalancedCrossEntropy
+from ds_toolkit.tasks.parts.balancing import Balanced
 from ds_toolkit.tasks.parts.fast_paths import NOT_PACKED, FastPaths
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.task import Task
@@ -40,7 +40,7 @@ def check_model(runner: ProbeRunner) -> FastPaths:
         require_causal(runner)
     if task.has_tokens and not (task.generates or task.trains_reward_model):
         require_independent_rows(runner, runner.outputs, lambda row: runner.outputs([row]))
-    if isinstance(task.objective, BalancedCrossEntropy):
+    if isinstance(task.objective, Balanced):
         require_usual_balancing_loss(runner)
     if task.can_pack:
         runner = check_packing(runner)

@@ -295,12 +295,6 @@ EXCLUSIONS = (
         "Use ZeRO stage 1 or 2, without offload.",
     ),
     Exclusion(
-        LORA,
-        (EXPERTS,),
-        "DeepSpeed does not divide an adapter's layers among the ranks",
-        "Train the whole model, or use --strategy zero3 alone.",
-    ),
-    Exclusion(
         TENSORS,
         (DORA, FOUR_BITS),
         "DoRA's norms and 4-bit scales are computed over a whole weight, which tensor parallelism splits",

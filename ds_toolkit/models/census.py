@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ds_toolkit.compat.deepspeed.zero3 import full_shape
 from ds_toolkit.models import four_bit
-from ds_toolkit.models.experts import expert_count, expert_parameters, experts_per_token
+from ds_toolkit.models.experts import expert_count, expert_parameters, expert_ranks, experts_per_token
 
 
 class Census(NamedTuple):
@@ -27,10 +27,14 @@ class Census(NamedTuple):
 def census(model: Any) -> Census:
     quantised, experts = four_bit.stored_weights(model), expert_parameters(model)
 
+    # Under expert parallelism, each rank has an equal share of every expert's tensor.
+    ranks = expert_ranks(model)
+
     def count(parameters: Iterable[Tensor]) -> int:
-        return sum(
-            math.prod(quantised[weight].shape if weight in quantised else full_shape(weight)) for weight in parameters
-        )
+        shapes = {
+            weight: quantised[weight].shape if weight in quantised else full_shape(weight) for weight in parameters
+        }
+        return sum(math.prod(shape) * (ranks if weight in experts else 1) for weight, shape in shapes.items())
 
     total, routed, choices = count(model.parameters()), count(experts), expert_count(model)
     idle = routed - routed * min(choices, experts_per_token(model.config)) // choices if choices else 0

@@ -3,6 +3,7 @@
 import re
 from contextlib import nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from ds_toolkit.compat.deepspeed.zero3 import full_shape, saving_views_by_place
 from ds_toolkit.compat.transformers.recomputation import is_checkpointed
 from ds_toolkit.models import four_bit
 
+# The attribute in which a module of experts has its `ExpertShard`, if the experts are divided among ranks.
+SHARD = "expert_shard"
 _TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "top_k")
 
 
@@ -32,7 +35,7 @@ def fused_experts(model: nn.Module) -> dict[str, list[str]]:
 
 def expert_parameters(model: nn.Module) -> set[nn.Parameter]:
     """Return the parameters of the routed experts, fused or not, including the parameters of any adapter on them."""
-    fused = {weight for path in fused_experts(model) for weight in model.get_submodule(path).parameters()}
+    fused = {weight for called, _ in called_experts(model) for weight in called.parameters()}
     return fused | {weight for name, weight in model.named_parameters() if re.search(r"(^|\.)experts\.", name)}
 
 
@@ -49,11 +52,20 @@ def experts_per_token(config: Any) -> int:
 
 def expert_count(model: nn.Module) -> int:
     """Return the number of routed experts in a layer, or 0 for a dense model."""
-    counts = (getattr(module, "num_experts", None) for module in model.modules())
+    own = (experts.num_experts for _, experts in called_experts(model) if hasattr(experts, SHARD))
+    counts = chain(
+        (count * expert_ranks(model) for count in own),
+        (getattr(module, "num_experts", None) for module in model.modules()),
+    )
     return next((count for count in counts if type(count) is int), 0) if expert_parameters(model) else 0
 
 
-def _called_experts(model: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
+def expert_ranks(model: nn.Module) -> int:
+    """Return the number of ranks among which the model's experts are divided, which is 1 if it has all of them."""
+    return next((getattr(module, SHARD).size for module in model.modules() if hasattr(module, SHARD)), 1)
+
+
+def called_experts(model: nn.Module) -> list[tuple[Any, Any]]:
     """Return a pair of modules (outer, experts) for each layer whose experts are stacked in 3D tensors.
 
     The second module owns the 3D tensors. The first is the module that the layer calls: peft's wrapper if the experts
@@ -71,7 +83,7 @@ def recompute_derived_experts(model: nn.Module) -> None:
     The backward pass then dequantises or merges the experts' weights again. Otherwise autograd would keep the
     dequantised or merged weights of every layer, which are as large as the whole model.
     """
-    for called, experts in _called_experts(model):
+    for called, experts in called_experts(model):
         if isinstance(called, ParamWrapper) or four_bit.formats_of(experts):
             called.forward = partial(_recomputed, called, experts)
 
@@ -94,7 +106,7 @@ def release_gathered_experts(model: nn.Module) -> None:
     Otherwise the weights would stay in memory, because the experts' matrix products save transposed views of them for
     the backward pass.
     """
-    for called, _ in _called_experts(model):
+    for called, _ in called_experts(model):
         if "forward" not in vars(called):
             called.forward = partial(_saving_no_weights, called)
 

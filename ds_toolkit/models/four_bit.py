@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -21,7 +22,7 @@ from transformers.pytorch_utils import Conv1D
 from ds_toolkit.compat.patching import all_entered
 from ds_toolkit.compat.torch.private import builtin_linear, parameter_slots
 
-_SUFFIX = "_4bit"
+SUFFIX = "_4bit"
 # bitsandbytes' kernels count elements in int32, which a large layer's fused experts overflow. So a larger weight is
 # quantised in pieces of this size.
 PIECE_ELEMENTS = 2**30
@@ -100,6 +101,26 @@ def _pieces(stored: Tensor, form: Format, dtype: torch.dtype) -> Iterator[tuple[
             yield fields[0][:, None], state(fields[1], offset=offset[0], state2=outer)
         else:
             yield fields[0][:, None], state(fields[1].view(torch.float32))
+
+
+def part_of(stored: Tensor, form: Format, index: int, parts: int) -> tuple[Tensor, Format]:
+    """Cut a 4-bit weight into equal parts along its first dimension. Return one part, with unchanged values.
+
+    The part has its scales in fp32. Scales in 8 bits depend on their neighbours, so they could not be cut exactly.
+    """
+    from bitsandbytes.functional import dequantize_blockwise
+
+    own = form._replace(shape=(form.shape[0] // parts, *form.shape[1:]), is_nested=False)
+    if stored.is_meta:
+        return stored.new_empty(own.nbytes // stored.itemsize), own
+    pieces = list(_pieces(stored, form, stored.dtype))
+    packed = torch.cat([values for values, _ in pieces]).chunk(parts)[index]
+    states = (state for _, state in pieces)
+    scales = [dequantize_blockwise(s.absmax, s.state2) + s.offset if s.nested else s.absmax for s in states]
+    split_scales = torch.cat(scales).chunk(parts)[index].split([size // form.block for size in own.pieces])
+    split_values = packed.split([size // 2 for size in own.pieces])
+    plain = [SimpleNamespace(absmax=part, nested=False) for part in split_scales]
+    return joined(list(zip(split_values, plain, strict=True)), stored.dtype), own
 
 
 @torch.library.custom_op("ds_toolkit::dequantise", mutates_args=())
@@ -213,7 +234,7 @@ def formats_of(module: nn.Module) -> dict[str, Format]:
 def stored_weights(model: nn.Module) -> dict[Tensor, Format]:
     """Map each parameter that stores a 4-bit weight to that weight's format."""
     return {
-        getattr(module, slot + _SUFFIX): form for module in model.modules() for slot, form in formats_of(module).items()
+        getattr(module, slot + SUFFIX): form for module in model.modules() for slot, form in formats_of(module).items()
     }
 
 
@@ -223,7 +244,7 @@ def install(module: nn.Module, slot: str, form: Format) -> None:
     A linear layer then dequantises the weight by itself. A module of fused experts does not, so it must be called
     inside `dequantised`.
     """
-    module.register_parameter(slot + _SUFFIX, parameter_slots(module).pop(slot))
+    module.register_parameter(slot + SUFFIX, parameter_slots(module).pop(slot))
     vars(module)["formats_4bit"] = formats_of(module) | {slot: form}
     module.__class__ = _QUANTISED.get(type(module), type(module))
 
@@ -234,7 +255,7 @@ def dequantised(module: nn.Module, make: Callable[[Tensor, Format], Tensor] = va
     formats = formats_of(module)
     for slot, form in formats.items():
         parameter_slots(module)[slot] = nn.Parameter(
-            _oriented(module, make(getattr(module, slot + _SUFFIX), form)), False
+            _oriented(module, make(getattr(module, slot + SUFFIX), form)), False
         )
     try:
         yield
@@ -262,7 +283,7 @@ def restore_lazily(model: nn.Module) -> Callable[[nn.Module], None]:
     pending: dict[nn.Module, list[tuple[nn.Parameter, Tensor, Format]]] = {}
     for module in model.modules():
         for slot, form in vars(module).pop("formats_4bit", {}).items():
-            stored: Any = parameter_slots(module).pop(slot + _SUFFIX)
+            stored: Any = parameter_slots(module).pop(slot + SUFFIX)
             parameter_slots(module)[slot] = blank = nn.Parameter(_oriented(module, _placeholder(stored, form)), False)
             pending.setdefault(module, []).append((blank, stored, form))
         module.__class__ = next(

@@ -15,6 +15,7 @@ from ds_toolkit.compat.torch.private import parameter_slots
 from ds_toolkit.compat.transformers.loading import mark_as_loaded
 from ds_toolkit.compat.transformers.private import fp32_module_names
 from ds_toolkit.models import four_bit
+from ds_toolkit.models.expert_shards import ExpertShard
 from ds_toolkit.models.experts import fused_experts
 
 # This file in an adapter's folder records that the base was quantised on loading. It holds a `BitsAndBytesConfig`.
@@ -109,11 +110,11 @@ class Quantiser:
             module, slot = _owner(model, name)
             parameter_slots(module)[slot] = nn.Parameter(parameter_slots(module)[slot].to(stored_dtype), False)
 
-    def receive(self, model: Any, name: str) -> bool:
+    def receive(self, model: Any, name: str, shard: ExpertShard | None = None) -> bool:
         """Convert a weight that has just loaded to this toolkit's 4-bit storage, and return whether it was converted.
 
         A weight from a 4-bit checkpoint keeps its 4-bit values, which are only repacked. Any other weight is quantised
-        if it is among the weights that `Quantisation.formats` selects.
+        if it is among the weights that `Quantisation.formats` selects. With a `shard`, only its experts are kept.
         """
         module, slot = _owner(model, name)
         weight = getattr(module, slot)
@@ -127,6 +128,8 @@ class Quantiser:
             stored = four_bit.quantise(values.T if isinstance(module, Conv1D) else values, form, self.dtype).cpu()
         else:
             return False
+        if shard:
+            stored, form = four_bit.part_of(stored, form, shard.index, shard.size)
         self._done[name] = form
         parameter_slots(module)[slot] = nn.Parameter(stored, False)
         mark_as_loaded(module, parameter_slots(module)[slot])

@@ -1,105 +1,111 @@
-"""Expert parallelism through DeepSpeed's AutoEP, which replaces each mixture-of-experts layer with its own layer."""
+"""Expert parallelism: each token goes to the ranks that hold its experts, and their outputs come back.
 
+The model keeps its own routers and experts. transformers calls every module of fused experts in the same way, with the
+tokens, their chosen experts and the routers' weights. Only that call is wrapped here. `models/expert_shards.py` removes
+the other ranks' experts from the module.
+"""
+
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from peft.tuners.lora.layer import ParamWrapper
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
-from ds_toolkit.checks.comparison import FP32_TOLERANCE, Comparison, Probe
-from ds_toolkit.compat.deepspeed.autoep import is_autoep_layer
-from ds_toolkit.compat.deepspeed.zero3 import gathered
+from ds_toolkit.checkpoints.pieces import Window
+from ds_toolkit.compat.deepspeed import expert_parallel
+from ds_toolkit.compat.deepspeed.zero3 import full_shape
+from ds_toolkit.compat.transformers.private import takes_experts_interface
 from ds_toolkit.config.exclusions import DENSE, EXPERTS, refuse_conflicts
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.experts import expert_count, fused_experts
+from ds_toolkit.models import four_bit
+from ds_toolkit.models.expert_shards import ExpertShard
+from ds_toolkit.models.experts import SHARD, called_experts, expert_count
 
-# The model types that AutoEP has a preset for. They are spelt out so that a plan need not import DeepSpeed.
-FAMILIES = ("deepseek_v2", "deepseek_v3", "minimax_m3_vl_text", "mixtral", "qwen2_moe", "qwen3_5_moe_text", "qwen3_moe")
 _REMEDY = "Use --expert_parallel 1: ZeRO-3 shards the experts too."
-_PROBED_TOKENS = 64
-# The share of tokens whose outputs must agree: in fp32, and in lower precision, where rounding reroutes more tokens.
-_SHARE_IN_FP32, _SHARE_IN_NOISE = 0.95, 0.75
+
+
+def division_disabled_reason(model: nn.Module) -> str | None:
+    """Return why the experts of this mixture cannot be divided among ranks, or None if they can."""
+    modules = [experts for _, experts in called_experts(model)]
+    if not modules or not all(map(takes_experts_interface, modules)):
+        return "its layers do not call their experts in transformers' usual way"
+    if any(any(True for _ in child.parameters()) for experts in modules for child in experts.children()):
+        return "its experts have weights in common"
+    copied = {
+        module for layer in model.modules() if isinstance(layer, ModulesToSaveWrapper) for module in layer.modules()
+    }
+    return "the adapter trains a copy of them" if copied.intersection(modules) else None
 
 
 def require_divisible_experts(model: Any, size: int) -> None:
-    """Raise a `UserError` unless DeepSpeed's AutoEP can divide the model's experts among `size` ranks.
-
-    A model whose results AutoEP would change is refused too. `model` may be on the meta device.
-    """
-    config, count = model.config, expert_count(model)
+    """Raise a `UserError` unless the model's experts can be divided among `size` ranks. It may be a meta model."""
+    count = expert_count(model)
     if not count:
-        refuse_conflicts({EXPERTS: EXPERTS.name, DENSE: f"a {config.model_type} model"})
-    if config.model_type not in FAMILIES:
-        raise UserError(
-            f"DeepSpeed's AutoEP has no preset for {type(model).__name__}, only for {', '.join(FAMILIES)}. {_REMEDY}"
-        )
+        refuse_conflicts({EXPERTS: EXPERTS.name, DENSE: f"a {model.config.model_type} model"})
+    if reason := division_disabled_reason(model):
+        raise UserError(f"This model's experts cannot be divided among ranks: {reason}. {_REMEDY}")
     if count % size:
         raise UserError(f"The model has {count} experts in a layer. Give an --expert_parallel that divides that.")
-    if (activation := getattr(config, "hidden_act", "silu")) != "silu" and config.model_type != "minimax_m3_vl_text":
-        raise UserError(f"AutoEP's preset has experts with silu, and this model's have {activation}. {_REMEDY}")
-    if getattr(config, "router_jitter_noise", 0):
-        raise UserError(f"AutoEP's routers have no jitter, and this model's do. Add --disable_dropout. Or: {_REMEDY}")
+    formats = (form for _, experts in called_experts(model) for form in four_bit.formats_of(experts).values())
+    if any(sum(form.pieces) % (size * form.block) for form in formats):
+        raise UserError(f"A rank's experts would not fill whole blocks of 4-bit weights. {_REMEDY}")
 
 
-def autoep_config(model: Any, size: int, device: torch.device, precision: str) -> dict[str, Any]:
-    require_divisible_experts(model, size)
-    # On a GPU, `grouped_mm` supports only bf16, which also rules out GPUs older than Ampere.
-    return {"enabled": True, "autoep_size": size, "use_grouped_mm": device.type == "cpu" or precision == "bf16"}
+def exchange_tokens(model: nn.Module) -> None:
+    """Make each layer's divided experts compute the tokens of all ranks in their group.
 
-
-class ExpertShards:
-    """Remembers a model's mixture-of-experts layers, which DeepSpeed's AutoEP will replace with sharded layers.
-
-    Create this object before the DeepSpeed engine. Afterwards, `verify` checks that the new layers compute the same
-    output, and `original_name` maps their tensors' names back to the original names.
+    Call this after anything else that replaces the experts' `forward`, so that recomputing them sends no token again.
     """
-
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        paths = [path.rpartition(".")[0] for path in fused_experts(model)]
-        self._names = {path: list(model.get_submodule(path).state_dict()) for path in paths}
-        generator, width = torch.Generator().manual_seed(0), model.config.hidden_size
-        self._probe = torch.randn(1, _PROBED_TOKENS, width, generator=generator)
-        self._expected = self._run_first_layer()
-
-    @torch.no_grad()
-    def _run_first_layer(self) -> Tensor:
-        layer = self.model.get_submodule(next(iter(self._names)))
-        with gathered(layer.parameters()):
-            weight = next(layer.experts.parameters())
-            output = layer(self._probe.to(weight.device, weight.dtype, copy=True))
-        states: Tensor = output[0] if isinstance(output, tuple) else output
-        return states.flatten(0, -2).float().cpu()
-
-    def verify(self, comparison: Comparison) -> None:
-        """Raise a `UserError` unless AutoEP has replaced all expert layers, and the first one's output is unchanged.
-
-        All ranks call this together.
-        """
-        if not all(is_autoep_layer(self.model.get_submodule(path)) for path in self._names):
-            raise UserError(f"DeepSpeed's AutoEP does not find this model's experts. {_REMEDY}")
-        # The original layer no longer exists, so the rounding noise is measured on AutoEP's layer.
-        original, replaced = Probe(lambda: self._expected), Probe(self._run_first_layer)
-        if not comparison.agree(original, replaced, _are_most_close, _SHARE_IN_NOISE):
-            raise UserError(f"AutoEP's layer computes something else than this model's own. {_REMEDY}")
-
-    def original_name(self, name: str) -> str:
-        """Map the `name` of an AutoEP tensor to the name of the original model's tensor that it comes from."""
-        path = next((path for path in self._names if name.startswith(f"{path}.")), None)
-        if path is None:
-            return name
-        first, *rest = name.removeprefix(f"{path}.").split(".")
-        if first == "experts":
-            return f"{path}.experts.{'down_proj' if rest == ['w2'] else 'gate_up_proj'}"
-        if first in ("router", "gate"):
-            candidates = [f"gate.{rest[-1]}", rest[-1]]
-        else:
-            candidates = [".".join([key, *rest]) for key in (first, first.replace("experts", "expert"))]
-        return f"{path}.{next(key for key in candidates if key in self._names[path])}"
+    for called, experts in called_experts(model):
+        called.forward = partial(_through_all_ranks, called.forward, getattr(experts, SHARD), experts.num_experts)
 
 
-def _are_most_close(original: Tensor, replaced: Tensor) -> bool:
-    errors = (replaced - original).norm(dim=-1) / original.norm(dim=-1)
-    return bool(errors.quantile(_SHARE_IN_FP32) <= FP32_TOLERANCE)
+def _through_all_ranks(
+    own_experts: Callable[..., Tensor], shard: ExpertShard, own_count: int, *arguments: Tensor, **options: Tensor
+) -> Tensor:
+    """Return the weighted sum of the chosen experts' outputs, as (token, width)."""
+    # `states` is (token, width). The others are (token, experts per token).
+    states, chosen, weights = *arguments, *options.values()
+    order = chosen.flatten().argsort(stable=True)
+    if shard.group is None:
+        # The planner assumes that a rank receives as many tokens as it sends.
+        send, numbers, send_back = torch.clone, chosen.flatten() % own_count, torch.clone
+    else:
+        traffic = expert_parallel.count_traffic(chosen, own_count * shard.size, shard.size, shard.group)
+        send = partial(expert_parallel.all_to_all, sent=traffic.sent, received=traffic.received, group=shard.group)
+        send_back = partial(expert_parallel.all_to_all, sent=traffic.received, received=traffic.sent, group=shard.group)
+        by_rank = torch.arange(own_count, device=states.device).repeat(shard.size)
+        numbers = by_rank.repeat_interleave(traffic.by_expert.flatten(), output_size=sum(traffic.received))
+    received, count = send(states.index_select(0, order // chosen.shape[1])), len(numbers)
+    if not count:
+        # The experts need a gradient on every rank, or ZeRO's collectives would not match.
+        received, numbers = torch.cat([received, received.new_zeros(1, received.shape[1])]), numbers.new_zeros(1)
+    # Each received token has one expert, with a weight of 1. The routers' weights apply on the tokens' own rank.
+    outputs = own_experts(received, numbers[:, None], received.new_ones(len(received), 1))
+    returned = send_back(outputs if count else outputs[:0]).index_select(0, order.argsort())
+    return (returned.view(*chosen.shape, -1) * weights[..., None]).sum(dim=1).to(states.dtype)
+
+
+def expert_windows(model: nn.Module) -> dict[Tensor, Window]:
+    """Return where each parameter of the model's divided experts lies in the parameter of all experts."""
+    windows: dict[Tensor, Window] = {}
+    for called, experts in called_experts(model):
+        if not (shard := getattr(experts, SHARD, None)):
+            continue
+        wrappers = (module for module in called.modules() if isinstance(module, ParamWrapper))
+        interleaved = {weight for wrapper in wrappers for weight in wrapper.lora_B.parameters()}
+        for weight in called.parameters():
+            rows, *rest = shape = full_shape(weight)
+            if weight in interleaved:
+                # The columns of LoRA's B go over the experts once for each of the adapter's ranks.
+                own = experts.num_experts
+                windows[weight] = Window((rows, shard.size * rest[0]), 0, shard.index * own, own, rest[0] // own)
+            else:
+                windows[weight] = Window((shard.size * rows, *rest), shard.index * rows, 0, shape[1:].numel())
+    return windows
 
 
 def expert_group(model: nn.Module, size: int) -> tuple[set[nn.Parameter], dict[str, Any]]:
@@ -107,5 +113,5 @@ def expert_group(model: nn.Module, size: int) -> tuple[set[nn.Parameter], dict[s
 
     The options tell ZeRO that the group holds experts that are divided among `size` ranks.
     """
-    divided = {weight for path in fused_experts(model) for weight in model.get_submodule(path).parameters()}
-    return divided, {"moe": True, "name": f"ep_size_{size}"}
+    divided = set(filter(expert_parallel.is_expert_shard, model.parameters()))
+    return divided, {"moe": True, "name": expert_parallel.group_name(size)}

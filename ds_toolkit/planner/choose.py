@@ -41,7 +41,7 @@ def layouts(planner: Planner) -> Iterator[Strategy]:
         yield from (replace(preset, sequence_size=size) for preset in unsplit)
         return
     yield from (PRESETS["single"], PRESETS["ddp"], *sharded) if count > 1 else (PRESETS["single"],)
-    if not (settings.expert_parallel or planner.job.has_adapter) and (size := planner.largest_expert_size()) > 1:
+    if not settings.expert_parallel and (size := planner.largest_expert_size()) > 1:
         yield from (replace(preset, expert_size=size) for preset in sharded)
     sizes = [size for size in range(2, min(count, _MOST_STAGES) + 1) if count % size == 0]
     yield from (replace(PRESETS["pipeline"], group_size=size) for size in sizes[-_PIPELINES_TRIED:])

@@ -18,7 +18,7 @@ from ds_toolkit.models.inspect.anatomy import Anatomy, owning_part
 from ds_toolkit.models.inspect.recurrent_state import state_size
 from ds_toolkit.models.load.build import build_meta_model
 from ds_toolkit.ops.attention.ulysses import sequence_sizes
-from ds_toolkit.parallel.experts import FAMILIES, require_divisible_experts
+from ds_toolkit.parallel.experts import division_disabled_reason, require_divisible_experts
 from ds_toolkit.parallel.tensor import partition_config
 from ds_toolkit.planner.case import Case
 from ds_toolkit.planner.cluster import Cluster
@@ -159,9 +159,9 @@ class Planner:
 
     def largest_expert_size(self) -> int:
         """Return the largest --expert_parallel that the model allows within one node, or 1 if it allows none."""
-        if self.job.source.config.get_text_config().model_type not in FAMILIES:
+        if division_disabled_reason(self.tracer.outline):
             return 1
-        return math.gcd(expert_count(self._meta_model), self.cluster.per_node)
+        return math.gcd(expert_count(self.tracer.outline), self.cluster.per_node)
 
     def sequence_sizes(self) -> list[int]:
         """Return the values of --sequence_parallel that suit the task and the model, and divide the device count."""
@@ -171,10 +171,6 @@ class Planner:
     @cached_property
     def _anatomy(self) -> Anatomy:
         return anatomy_of(self.job)
-
-    @cached_property
-    def _meta_model(self) -> Any:
-        return self.job.meta_model()
 
     def predict(self, strategy: Strategy, settings: Settings, template: Config | None = None) -> Candidate:
         """Predict the job's memory use and speed under this strategy and these settings.
@@ -272,7 +268,7 @@ class Planner:
         if strategy.shards_tensors:
             partition_config(self.tracer.outline, strategy.group_size)
         if strategy.shards_experts:
-            require_divisible_experts(self._meta_model, strategy.expert_size)
+            require_divisible_experts(self.tracer.outline, strategy.expert_size)
         text = job.source.config.get_text_config()
         window, heads = getattr(text, "sliding_window", None), getattr(text, "num_attention_heads", None) or 1
         variant = Variant(

@@ -175,7 +175,8 @@ def _sent_to_experts(timeline: Timeline, setup: Setup, shapes: list[Shape]) -> t
 
     In each forward or backward pass, all-to-all collectives send the tokens to their experts and back.
     """
-    layers, size = sum(weight.is_expert_shard for weight in timeline.weights) // 2, setup.strategy.expert_size
+    paths = {weight.names[0].partition(".experts.")[0] for weight in timeline.weights if weight.is_expert_shard}
+    layers, size = len(paths), setup.strategy.expert_size
     passes = [2 + setup.recomputed_share + (1 if setup.balances and number else 0) for number in range(len(shapes))]
     states = (
         sum(count * timeline.crossing_bytes(shape, 0) for count, shape in zip(passes, shapes, strict=True))

@@ -20,6 +20,7 @@ from ds_toolkit.checkpoints import output_folder
 from ds_toolkit.checkpoints.export import unpack_checkpoint
 from ds_toolkit.checkpoints.store import is_checkpoint, writing
 from ds_toolkit.compat.deepspeed.autotp import sum_partial_results_in_fp32
+from ds_toolkit.compat.deepspeed.expert_parallel import expert_process_group
 from ds_toolkit.compat.deepspeed.pipeline import allow_ddp_over_several_devices
 from ds_toolkit.compat.startup import init_deepspeed, init_lone_group
 from ds_toolkit.compat.torch.cuda_allocator import can_pin_exact_sizes, pin_exact_sizes
@@ -30,6 +31,7 @@ from ds_toolkit.config.deepspeed.generate import Config, Sizing, generate
 from ds_toolkit.config.deepspeed.resolve import nvme_parent, resolve
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError
+from ds_toolkit.models.expert_shards import ExpertShard, divide_experts
 from ds_toolkit.models.experts import give_every_expert_a_gradient
 from ds_toolkit.models.identity import model_identity
 from ds_toolkit.models.inspect.noise import turn_off_noise
@@ -39,7 +41,7 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.ops.attention.ulysses import SequenceShard
 from ds_toolkit.ops.lookups import watch_lookups
 from ds_toolkit.parallel.dispatch import place
-from ds_toolkit.parallel.experts import autoep_config
+from ds_toolkit.parallel.experts import require_divisible_experts
 from ds_toolkit.parallel.stage import Stage
 from ds_toolkit.parallel.tensor import partition_config
 from ds_toolkit.planner.forecast import Forecast, resolve_strategy
@@ -198,11 +200,14 @@ def build_trainer(
             # Score the rows now, so that the reference model is freed before the trained model loads.
             with screen.showing_bars():
                 reference.complete(job, [*job.splits.values()])
+        expert_shard = _expert_shard(job, model) if strategy.shards_experts else None
         if model is None:
-            model = _load(job, source)
+            model = _load(job, source, expert_shard)
         else:
             _upcast_trained_weights(model, job)
             turn_off_hub_kernels(model)
+        if expert_shard:
+            divide_experts(model, expert_shard)
         world.barrier()
 
     if job.task.is_deterministic:
@@ -274,6 +279,13 @@ def _split_tokens(job: Job) -> None:
     )
 
 
+def _expert_shard(job: Job, model: nn.Module | None) -> ExpertShard:
+    """Set up expert parallelism, or refuse a model that cannot have it. `model` is None if it is yet to be loaded."""
+    size = job.strategy.expert_size
+    require_divisible_experts(build_meta_model(job.source, job.settings) if model is None else model, size)
+    return ExpertShard(size, job.dims.expert_shard, expert_process_group(size))
+
+
 def _with_files(job: Job, cleanup: ExitStack) -> ModelSource:
     """Return the job's `ModelSource`, after making sure that it points at files which transformers can load.
 
@@ -289,7 +301,7 @@ def _with_files(job: Job, cleanup: ExitStack) -> ModelSource:
     return source
 
 
-def _load(job: Job, source: ModelSource) -> Any:
+def _load(job: Job, source: ModelSource, expert_shard: ExpertShard | None = None) -> Any:
     # Remote code may change while the model's files do not, and a temporary folder would never be seen again.
     if source is job.source and not job.settings.trust_remote_code:
         job.loaded.files_identity = job.world.on_main_without_timeout(lambda: model_identity(source))
@@ -300,6 +312,7 @@ def _load(job: Job, source: ModelSource) -> Any:
         engine_keeps_masters=job.strategy.uses_deepspeed,
         absent_blocks=absent,
         device=job.world.device,
+        expert_shard=expert_shard,
     )
 
 
@@ -369,9 +382,10 @@ def _deepspeed_config(job: Job, template: Config, cleanup: ExitStack) -> Config:
     if strategy.shards_tensors:
         meta_model = build_meta_model(job.source, settings)
         config["tensor_parallel"]["partition_config"] = partition_config(meta_model, strategy.group_size)
-    if strategy.shards_experts:
-        config["expert_parallel"] = autoep_config(
-            job.meta_model(), strategy.expert_size, world.device, settings.precision
+    if strategy.shards_experts and config["zero_optimization"].get("zero_hpz_partition_size", 1) > 1:
+        raise UserError(
+            f'ZeRO-3 cannot keep secondary shards of divided experts. Drop "zero_hpz_partition_size" from '
+            f"{settings.deepspeed}, or drop --expert_parallel."
         )
     if job.source.quantisation and config["zero_optimization"].get("stage3_use_all_reduce_for_fetch_params"):
         key = f'"stage3_use_all_reduce_for_fetch_params" in {settings.deepspeed}'

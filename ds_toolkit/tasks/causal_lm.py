@@ -3,21 +3,14 @@
 The loss covers every token of a plain text. For a prompt with an answer, or a chat, it covers only the answers.
 """
 
-from dataclasses import replace
 from typing import Self
 
 from ds_toolkit.batching.collate import DecoderCollator
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.records import Source
-from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.parts.balancing import (
-    BalancedCrossEntropy,
-    BalancingCollator,
-    may_define_balancing_loss,
-    without_router_loss,
-)
+from ds_toolkit.tasks.parts.balancing import with_balancing, with_config_coefficient, without_router_loss
 from ds_toolkit.tasks.parts.cross_entropy import CrossEntropy
 from ds_toolkit.tasks.parts.generator import DecoderFlags, TextGenerator
 from ds_toolkit.tasks.task import Task
@@ -44,19 +37,7 @@ class CausalLM(Task):
 
     @classmethod
     def build(cls, source: ModelSource, settings: Settings, training: Source | None) -> Self:
-        config = source.config.get_text_config()
-        is_unset = settings.router_aux_loss_coef is None
-        if is_unset and getattr(config, "output_router_logits", False) and may_define_balancing_loss(source):
-            settings = replace(settings, router_aux_loss_coef=getattr(config, "router_aux_loss_coef", None))
+        settings = with_config_coefficient(settings, source)
         encoder = SupervisedEncoder(without_router_loss(source), settings)
-        cross_entropy, generator = CrossEntropy(settings.label_smoothing_factor), TextGenerator(encoder)
-        if coefficient := settings.router_aux_loss_coef:
-            if not may_define_balancing_loss(encoder.source):
-                raise UserError(
-                    f"A {source.config.model_type} model defines no balancing loss, so --router_aux_loss_coef would do "
-                    "nothing. Drop it."
-                )
-            if settings.do_train is not False:
-                balanced = BalancedCrossEntropy(cross_entropy, coefficient)
-                return cls(encoder, BalancingCollator(DecoderCollator(encoder)), balanced, generator)
-        return cls(encoder, DecoderCollator(encoder), cross_entropy, generator)
+        objective = with_balancing(CrossEntropy(settings.label_smoothing_factor), encoder)
+        return cls(encoder, DecoderCollator(encoder), objective, TextGenerator(encoder))

@@ -26,7 +26,7 @@ from ds_toolkit.rl.rewards import Rewards
 from ds_toolkit.rl.sampling import RewardedSampling, RolloutBatch
 from ds_toolkit.rl.tools.chat import ToolChat
 from ds_toolkit.rl.tools.toolbox import Toolbox
-from ds_toolkit.tasks.parts.balancing import without_router_loss
+from ds_toolkit.tasks.parts.balancing import with_balancing, with_config_coefficient, without_router_loss
 from ds_toolkit.tasks.parts.generator import TextGenerator
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.parts.objective import Loss, Objective
@@ -42,7 +42,7 @@ class GrpoFlags(SamplingFlags, task="grpo"):
 
     accepts = (
         *("chat_template", "apply_chat_template", "system_prompt", "chat_template_kwargs", "share_prefixes"),
-        *("sample_prompt", "sample_every"),
+        *("sample_prompt", "sample_every", "router_aux_loss_coef"),
     )
 
     reward_funcs: list[str] | None = flag(
@@ -260,13 +260,13 @@ class Grpo(Task[RolloutBatch]):
 
     @classmethod
     def build(cls, source: ModelSource, settings: Settings, training: Source | None) -> Self:
-        settings = _completed_settings(settings, source.position_limit)
-        encoder = GrpoEncoder(without_router_loss(source, cls.name), settings)
+        settings = _completed_settings(with_config_coefficient(settings, source), source.position_limit)
+        encoder = GrpoEncoder(without_router_loss(source), settings)
         collator, length = RolloutCollator(DecoderCollator(encoder)), encoder.completion_length
         return cls(
             encoder,
             collator,
-            ClippedSurrogate(GrpoFlags.of(settings)),
+            with_balancing(ClippedSurrogate(GrpoFlags.of(settings)), encoder),
             TextGenerator(encoder, length),
             sampling=RewardedSampling(encoder, length, encoder.rewards, encoder.tools),
         )

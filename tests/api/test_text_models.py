@@ -80,7 +80,6 @@ def test_a_task_from_a_file(model_folder):
     ("flags", "phrase"),
     [
         ({"loraplus_lr_ratio": 4}, "does nothing without an adapter"),
-        ({"expert_parallel": 2, "devices": 2, "lora_rank": 4}, "expert_parallel"),
         ({"expert_parallel": 2, "devices": 2, "loss": torch.nn.MSELoss()}, "expert_parallel"),
     ],
 )

@@ -114,11 +114,3 @@ def test_a_layer_that_looks_back_a_little_is_not_split(train):
 
 def test_stages_that_pass_on_something_else_are_refused(train):
     train("llama", swap_what_crosses_stages, strategy="pipeline")[0].refused("Run in stages")
-
-
-@pytest.mark.parametrize("scale", [1.0, 1.1])
-def test_autoeps_layer_is_held_against_the_noise(scale, train):
-    """AutoEP reads this scale, and Mixtral does not."""
-    inject, config = partial(sum_everything_in_order, "rounded"), {"routed_scaling_factor": scale}
-    result, _ = train("mixtral", inject, config, strategy="zero2", expert_parallel=2)
-    result.succeeded() if scale == 1 else result.refused("computes something else")

@@ -3,9 +3,16 @@
 import pytest
 
 from tests.support import reference, tiny
+from tests.support.parity import strategy_flags
 from tests.support.ranks import read_lines
 
 COEFFICIENT = 2.0
+
+
+def layout_flags(layout, tmp_path):
+    """Such as zero3, or zero3/4/2 for 4 ranks with the experts divided between 2."""
+    strategy, *sizes = layout.split("/")
+    return strategy_flags(strategy, tmp_path) | dict(zip(("ranks", "expert_parallel"), map(int, sizes), strict=False))
 
 
 def check(values, rows, coefficient=COEFFICIENT, tolerance=reference.TOLERANCE):

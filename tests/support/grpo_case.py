@@ -62,6 +62,9 @@ class Case:
         def loss(_rows):
             lines, iteration = steps[len(metrics)]
             value, figures, logs = grpo.loss(model, start, lines, kept[-1] if iteration else None, **self.options)
+            if weight := self.values.get("router_aux_loss_coef"):
+                balance = reference.balancing_of(model, [grpo.sampled_row(line)["input_ids"] for line in lines])
+                value, figures = value + weight * balance, figures | {"aux_loss": balance.item()}
             kept.append(kept[-1] if iteration else logs)
             metrics.append(figures)
             return peer(model, lines, iteration) if peer else value

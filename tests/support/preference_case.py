@@ -27,6 +27,9 @@ METHODS = {
 class Case:
     """A method's flags on a tiny model, and the plain process to hold the run against."""
 
+    # The weight of the routers' balancing loss in the plain process.
+    balancing = 0
+
     def __init__(self, method, kind, job, model_folder, tmp_path, **changes):
         self.task, self.options = METHODS[method]
         self.values, self.rows = job(kind, **changes)
@@ -51,7 +54,12 @@ class Case:
         return (CLASSIFIER.from_pretrained if self.task == "reward" else tiny.load)(folder or self.folder)
 
     def loss(self, model, rows, second=None):
-        return preferences.LOSSES[self.task](model, second or tiny.load(self.second), rows, **self.options)
+        value, figures = preferences.LOSSES[self.task](model, second or tiny.load(self.second), rows, **self.options)
+        if not self.balancing:
+            return value, figures
+        sides = [key for key in ("chosen_ids", "rejected_ids", "completion_ids") if key in rows[0]]
+        balance = reference.balancing_of(model, [row["prompt_ids"] + row[side] for row in rows for side in sides])
+        return value + self.balancing * balance, figures | {"aux_loss": balance.item()}
 
     def with_partners(self, rows):
         return preferences.with_partners(rows) if self.task == "kto" else rows

@@ -12,6 +12,7 @@ import transformers
 
 from ds_toolkit.bench.suite import Cell, Suite
 from ds_toolkit.bench.trial import time_cell, trainer_for
+from ds_toolkit.compat.deepspeed.expert_parallel import expert_process_group
 from ds_toolkit.compat.deepspeed.zero3 import outside_training
 from ds_toolkit.compat.torch.tensor_memory import TensorLedger
 from ds_toolkit.config.deepspeed.generate import generate
@@ -20,6 +21,7 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.strategy import PRESETS
 from ds_toolkit.distributed.launch import join_world
 from ds_toolkit.models.census import census
+from ds_toolkit.models.expert_shards import ExpertShard
 from ds_toolkit.models.four_bit import stored_weights
 from ds_toolkit.models.load.build import base_model, build_model
 from ds_toolkit.models.source import open_model
@@ -133,3 +135,16 @@ def block_gathers(flags):
         trainer.train()
     assert kept
     say(json.dumps([sorted(shares - {0}), sum(kept)]))
+
+
+def own_experts_bytes(folder, strategy, flags):
+    """What a rank holds with its share of the experts, and its peak while it loads them."""
+    settings, ledger = Settings(model_name_or_path=folder, bf16=True, do_train=False, **flags), TensorLedger()
+    strategy = PRESETS[strategy]
+    world = join_world(settings, strategy)
+    arguments = training_arguments(settings, strategy, resolve(generate(strategy), settings, strategy, None, ""), world)
+    shard = ExpertShard(world.size, world.rank, expert_process_group(world.size))
+    with ledger:
+        model = build_model(open_model(settings), settings, engine_keeps_masters=bool(arguments), expert_shard=shard)
+    held = RankState(model, None, strategy).byte_counts()["parameter_bytes"]
+    say(json.dumps([held, ledger.peak_bytes(without=()), census(model).total]))

@@ -112,6 +112,14 @@ def balanced_loss(model, coefficient):
     return loss, balancing
 
 
+def balancing_of(model, sequences):
+    """The model's own balancing loss on these lists of tokens, as one padded batch."""
+    mask = pad_sequence([torch.ones(len(tokens), dtype=torch.long) for tokens in sequences], batch_first=True)
+    return model(
+        pad_sequence([*map(torch.tensor, sequences)], batch_first=True), mask, output_router_logits=True
+    ).aux_loss
+
+
 def train(model, rows, smoothing=0.0, optimizer_class=None, loss=None, ratio_of_b=1, must_clip=True):
     """Follows RECIPE, and returns a log like metrics.jsonl. `loss` is that of a step's rows, if they are not tokens."""
     size = RECIPE["global_batch_size"]

@@ -5,18 +5,12 @@ from functools import partial
 import pytest
 import torch
 
-from tests.support import costs, reference, tiny
-from tests.support.experts import COEFFICIENT, check
-from tests.support.parity import peak_over_shard, strategy_flags
+from tests.support import costs, grpo_case, preference_case, reference, tiny
+from tests.support.experts import COEFFICIENT, check, layout_flags
+from tests.support.parity import peak_over_shard
 from tests.support.ranks import exhaustive, read_json, read_lines, toolkit, write_lines
 
 pytestmark = pytest.mark.slow
-
-
-def layout_flags(layout, tmp_path):
-    """Such as zero3, or zero3/4/2 for 4 ranks with the experts divided between 2."""
-    strategy, *sizes = layout.split("/")
-    return strategy_flags(strategy, tmp_path) | dict(zip(("ranks", "expert_parallel"), map(int, sizes), strict=False))
 
 
 USUAL = [("mixtral", "ddp", 1), ("qwen3_moe", "zero3", 1), ("mixtral", "zero2/2/2", 1), ("qwen3_moe", "zero3/2/2", 8)]
@@ -35,6 +29,9 @@ USUAL = [("mixtral", "ddp", 1), ("qwen3_moe", "zero3", 1), ("mixtral", "zero2/2/
         exhaustive("gpt_oss", "zero3", 1),
         exhaustive("qwen3_next", "zero2", 2),
         exhaustive("qwen2_moe", "zero3/2/2", 2),
+        exhaustive("gpt_oss", "zero3/2/2", 2),
+        exhaustive("granitemoe", "zero1/2/2", 2),
+        exhaustive("qwen3_next", "zero2/2/2", 2),
     ],
 )
 def test_the_balancing_loss_is_that_of_the_whole_step(kind, layout, batch, job, tmp_path):
@@ -75,6 +72,39 @@ def test_shared_prefixes_count_for_each_row_and_the_config_turns_it_on(job, tmp_
     assert (first["expert_load_min"], first["expert_load_max"]) == pytest.approx([each.item() for each in expected])
 
 
+@pytest.mark.parametrize(
+    ("method", "layout"),
+    [
+        ("dpo-sft", "zero3"),
+        *(exhaustive("kto", "zero2/2/2"), exhaustive("orpo", "ddp"), exhaustive("simpo", "single")),
+    ],
+)
+def test_the_balancing_loss_in_preference_training(method, layout, job, model_folder, tmp_path):
+    config = {"output_router_logits": True, "router_aux_loss_coef": COEFFICIENT}
+    case = preference_case.Case(method, "qwen3_moe", job, model_folder, tmp_path, **config)
+    case.balancing = COEFFICIENT
+    toolkit("train", **case.values | {"per_device_train_batch_size": 2}, **layout_flags(layout, tmp_path)).succeeded()
+    case.check()
+
+
+@pytest.mark.parametrize(("method", "layout"), [("dr_grpo", "zero2"), exhaustive("iterated", "zero3")])
+def test_the_balancing_loss_in_grpo_counts_every_completion(method, layout, job, tmp_path):
+    case = grpo_case.Case(method, "qwen3_moe", job)
+    case.values["router_aux_loss_coef"] = COEFFICIENT
+    toolkit("train", **case.values, **layout_flags(layout, tmp_path)).succeeded()
+    case.check()
+    assert any(line["advantage"] == 0 for line in case.lines())
+
+
+@pytest.mark.exhaustive
+def test_a_run_that_began_without_the_configs_balancing_loss_resumes_without(job, model_folder, tmp_path):
+    case = preference_case.Case("simpo", "qwen3_moe", job, model_folder, tmp_path, output_router_logits=True)
+    toolkit("train", **case.values | {"router_aux_loss_coef": 0, "save_strategy": "steps", "save_steps": 3}).succeeded()
+    checkpoint, case.values["output_dir"] = case.values["output_dir"] / "checkpoint-3", tmp_path / "resumed"
+    toolkit("train", **case.values, resume_from_checkpoint=checkpoint).succeeded()
+    case.check()
+
+
 @pytest.mark.exhaustive
 def test_qlora_with_the_balancing_loss(job, tmp_path):
     pytest.importorskip("bitsandbytes")
@@ -94,26 +124,12 @@ def test_qlora_with_the_balancing_loss(job, tmp_path):
         ("deepseek_v3", {"router_aux_loss_coef": 0.1}, "defines no balancing loss"),
         exhaustive("llama", {"router_aux_loss_coef": 0.1}, "defines no balancing loss"),
         exhaustive("llama", {"expert_parallel": 2}, "no experts to divide"),
-        ("gpt_oss", {"expert_parallel": 2}, "no preset"),
-        exhaustive("mixtral", {"expert_parallel": 2, "lora_rank": 4}, "LoRA and --expert_parallel"),
+        ("llama4_text", {"expert_parallel": 2, "strategy": "zero2"}, "usual way"),
+        exhaustive("mixtral", {"expert_parallel": 2, "lora_rank": 4, "lora_modules_to_save": "mlp"}, "a copy of them"),
     ],
 )
 def test_refusals(kind, flags, phrase, job):
     toolkit("train", ranks=2, **job(kind)[0], **flags).refused(phrase)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    ("changes", "phrase"),
-    [
-        ({"hidden_act": "relu"}, "have relu"),
-        ({"router_jitter_noise": 0.1}, "no jitter"),
-        # AutoEP reads this, and Mixtral does not.
-        ({"routed_scaling_factor": 2.0}, "computes something else"),
-    ],
-)
-def test_a_layer_that_autoep_would_change_is_refused(changes, phrase, job):
-    toolkit("train", ranks=2, strategy="zero2", expert_parallel=2, **job("mixtral", **changes)[0]).refused(phrase)
 
 
 @pytest.mark.parametrize("layout", ["zero3", "zero2/2/2", exhaustive("zero2"), exhaustive("ddp")])

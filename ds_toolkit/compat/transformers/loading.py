@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel, core_model_loading, modeling_utils
 
 from ds_toolkit.compat.deepspeed.zero3 import is_sharded, unsharded_construction
@@ -37,6 +37,27 @@ def one_weight_at_a_time(prepare: Callable[[Any], None], receive: Callable[[Any,
         patched(core_model_loading, "set_param_for_module", placing),
         patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
         unsharded_construction(),
+    ):
+        yield
+
+
+@contextmanager
+def selecting_values(is_skipped: Callable[[str], bool], select: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
+    """Make `from_pretrained` load only some values. Enter this before `one_weight_at_a_time`.
+
+    A tensor of the files is not read if `is_skipped(key)`. The model's tensor `name` gets `select(name, values)`.
+    """
+    load, place = modeling_utils.convert_and_load_state_dict_in_model, core_model_loading.set_param_for_module
+
+    def loading(model: Any, state_dict: dict[str, Any], **options: Any) -> Any:
+        return load(model, {key: tensor for key, tensor in state_dict.items() if not is_skipped(key)}, **options)
+
+    def placing(model: Any, name: str, values: Tensor, *others: Any) -> None:
+        place(model, name, select(name, values), *others)
+
+    with (
+        patched(modeling_utils, "convert_and_load_state_dict_in_model", loading),
+        patched(core_model_loading, "set_param_for_module", placing),
     ):
         yield
 

@@ -32,3 +32,11 @@ def apply_liger_kernels(model: Any) -> None:
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
     _apply_liger_kernel_to_instance(model=model, cross_entropy=False, fused_linear_cross_entropy=False)
+
+
+def takes_experts_interface(experts: Any) -> bool:
+    """Whether a module of fused experts is called with the tokens, their experts' indices and the routers' weights.
+
+    Such a module has transformers' decorator `use_experts_implementation`, which sets this attribute.
+    """
+    return hasattr(experts, "has_gate")

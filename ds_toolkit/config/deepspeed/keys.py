@@ -79,7 +79,7 @@ UNSUPPORTED = {
     **{f"{_ZERO}.zero_quantized_{key}": _INEXACT for key in ("weights", "nontrainable_weights", "gradients")},
     f"{_ZERO}.zenflow": _INEXACT,
     **dict.fromkeys(("autotuning", "hybrid_engine", "datastates"), _ELSEWHERE),
-    "expert_parallel": "--expert_parallel sets AutoEP up, and checks it against the model",
+    "expert_parallel": "--expert_parallel divides the experts, and keeps the model's own layers",
     **dict.fromkeys(
         (f"{_ZERO}.{key}" for key in ("reflow", "legacy_stage1", "offload_optimizer.super_offload")), _ELSEWHERE
     ),

@@ -56,10 +56,9 @@ def drop_idle_settings(file: Conversion) -> None:
     task, settings = file.settings.get("task"), file.settings
     if task not in METHODS:
         return
-    idle = {
-        **dict.fromkeys(("lora_dropout", "neftune_noise_alpha"), f"{task} runs without noise"),
-        "router_aux_loss_coef": "the balancing loss is for supervised training",
-    }
+    idle = dict.fromkeys(("lora_dropout", "neftune_noise_alpha"), f"{task} runs without noise")
+    if task in ("reward", "distillation"):
+        idle["router_aux_loss_coef"] = f"{task} has no balancing loss"
     if task != "distillation":
         idle |= dict.fromkeys(("packing", "train_on_inputs"), f"it does not apply to {task}")
     if task == "dpo" and settings.get("loss_type") != "robust":

@@ -15,7 +15,7 @@ from ds_toolkit.compat.deepspeed.zero3 import full_shape, gathered
 from ds_toolkit.compat.peft import require_peft_for_experts
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError
-from ds_toolkit.models import four_bit
+from ds_toolkit.models.expert_shards import ExpertShard, with_placeholders
 from ds_toolkit.models.experts import recompute_derived_experts
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.inspect.meta_model import meta_model
@@ -55,11 +55,13 @@ def build_model(
     absent_blocks: Sequence[str] = (),
     as_stored: bool = False,
     device: torch.device = hardware.CPU,
+    expert_shard: ExpertShard | None = None,
 ) -> Model:
     """Load the model, and prepare it for training.
 
     Under an active ZeRO-3 config, transformers shards each weight as it loads. A pipeline stage passes the paths of
-    other stages' blocks as `absent_blocks`. Those blocks are not loaded, and stay on the meta device.
+    other stages' blocks as `absent_blocks`. Those blocks are not loaded, and stay on the meta device. With an
+    `expert_shard`, only its experts are loaded, but an adapter on them is still whole.
     """
     assert source.weights
     has_adapter = bool(source.adapter or settings.lora_rank)
@@ -69,7 +71,7 @@ def build_model(
     if turn_off_layerdrop(source.config):
         notify("LayerDrop is off for this run: ranks that skipped different layers would wait for each other.")
     dtype = "auto" if as_stored else DTYPES[settings.precision if low_precision else "fp32"]
-    model, new_layers = load(source, settings, dtype, absent_blocks, device)
+    model, new_layers = load(source, settings, dtype, absent_blocks, device, expert_shard)
     if new_layers and source.head is not Head.NONE and not source.adapter:
         _require_trainable(model, new_layers, source, is_inference=settings.do_train is False or as_stored)
         notify(f"Starting from random weights in {first_few(new_layers, 4)}.")
@@ -136,7 +138,7 @@ def _prepare_for_training(
         adapter = PeftConfig.from_pretrained(source.adapter)
         adapter.inference_mode = False
         require_peft_for_experts(model)
-        with four_bit.with_placeholders(model, linear_layers=not getattr(adapter, "use_dora", False)):
+        with with_placeholders(model, linear_layers=not getattr(adapter, "use_dora", False)):
             model = get_peft_model(model, adapter)
     elif source.adapter:
         if source.head is Head.CLASSIFIER and new_layers and not brings_head(source.adapter, new_layers[-1]):
@@ -153,7 +155,7 @@ def _prepare_for_training(
         with (
             loading("adapter", source.adapter),
             gathered(embeddings, write=True),
-            four_bit.with_placeholders(model, True),
+            with_placeholders(model, True),
         ):
             require_peft_for_experts(model)
             options: dict[str, Any] = {"autocast_adapter_dtype": not engine_keeps_masters, "torch_device": "cpu"}

@@ -16,6 +16,7 @@ from ds_toolkit.config.groups import ModelSettings
 from ds_toolkit.errors import UserError, first_line
 from ds_toolkit.models import four_bit
 from ds_toolkit.models.census import census
+from ds_toolkit.models.expert_shards import with_placeholders
 from ds_toolkit.models.experts import expert_parameters, fused_experts, is_router
 from ds_toolkit.models.heads import Head, label_layer
 from ds_toolkit.utils.notices import notify
@@ -58,7 +59,7 @@ def add_lora(
     )
     try:
         require_peft_for_experts(model)
-        with four_bit.with_placeholders(model, linear_layers=not settings.use_dora):
+        with with_placeholders(model, linear_layers=not settings.use_dora):
             adapted = get_peft_model(model, config, autocast_adapter_dtype=in_fp32)
     except ValueError as error:
         remedy = "Check --lora_target_modules."

@@ -1,4 +1,4 @@
-"""Load a transformers model's weights: in full, sharded by ZeRO-3, quantised, or only for one pipeline stage.
+"""Load a transformers model's weights: in full, sharded by ZeRO-3, quantised, or only one rank's blocks or experts.
 
 Layers that the model's files lack, such as a classifier's head, are initialised from the seed.
 """
@@ -24,11 +24,13 @@ from ds_toolkit.compat.transformers.loading import (
     drop_conversions,
     forget_quantiser,
     one_weight_at_a_time,
+    selecting_values,
     sparing_sharded_layers,
 )
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.models import four_bit
+from ds_toolkit.models.expert_shards import ExpertLoader, ExpertShard
 from ds_toolkit.models.heads import Head, label_layer
 from ds_toolkit.models.inspect.fp32_tensors import freeze_fp32_statistics, kept_in_fp32, remember_unrounded
 from ds_toolkit.models.inspect.meta_model import meta_model
@@ -38,7 +40,12 @@ from ds_toolkit.models.stored.adapter_state import brings_head
 
 
 def load(
-    source: ModelSource, settings: Settings, dtype: Any, absent_blocks: Sequence[str], device: torch.device
+    source: ModelSource,
+    settings: Settings,
+    dtype: Any,
+    absent_blocks: Sequence[str],
+    device: torch.device,
+    expert_shard: ExpertShard | None = None,
 ) -> tuple[Any, list[str]]:
     """Return the loaded model and the paths of its newly initialised layers. Weights are quantised on `device`."""
     options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
@@ -68,14 +75,17 @@ def load(
         require_extra("bitsandbytes", "bitsandbytes", "A base in 4 bits")
         quantiser = Quantiser(source.quantisation, None if dtype == "auto" else dtype, device)
     fp32_names = kept_in_fp32(meta, dtype) if rounds_all else set()
-    is_stepwise = quantiser or source.stored_quantisation
+    is_quantising = bool(source.quantisation and source.quantisation.on_loading)
+    experts = ExpertLoader(expert_shard, is_quantising) if expert_shard else None
+    is_stepwise = quantiser or source.stored_quantisation or experts
     catching = catching_rounded_values(fp32_names) if fp32_names else nullcontext(dict[str, torch.Tensor]())
     set_seed(settings.seed)
     with (
         loading("model", str(source.weights)),
         # Tasks that do not generate leave out the stored head on purpose, so hide the report of unused weights.
         nullcontext() if source.head.generates else without_load_report(),
-        _stepwise(source, quantiser, dtype, fp32_names) if is_stepwise else nullcontext(),
+        selecting_values(experts.is_elsewhere, experts.select) if experts else nullcontext(),
+        _stepwise(source, quantiser, experts, dtype, fp32_names) if is_stepwise else nullcontext(),
         loading_with_one_exchange() if builds_in_shards() and not is_stepwise else nullcontext(),
         sparing_sharded_layers(),
         catching as unrounded,
@@ -128,7 +138,11 @@ def load(
 
 
 def _stepwise(
-    source: ModelSource, quantiser: Quantiser | None, dtype: Any, fp32_names: Collection[str]
+    source: ModelSource,
+    quantiser: Quantiser | None,
+    experts: ExpertLoader | None,
+    dtype: Any,
+    fp32_names: Collection[str],
 ) -> AbstractContextManager[None]:
     """Return a context in which `from_pretrained` finishes each weight before it reads the next weight.
 
@@ -142,10 +156,15 @@ def _stepwise(
     def prepare(model: Any) -> None:
         if quantiser:
             quantiser.prepare(model, stored_dtype)
+        if experts:
+            experts.prepare(model)
 
     def receive(model: Any, name: str) -> None:
-        is_quantised = quantiser and quantiser.receive(model, name)
+        expert_shard = experts.shard if experts and experts.holds_experts(name) else None
+        is_quantised = quantiser and quantiser.receive(model, name, expert_shard)
         if isinstance(parameter := model.get_parameter_or_buffer(name), nn.Parameter):
+            if experts:
+                experts.finish(name, parameter)
             # transformers picks the dtype of a weight that it dequantises, but ZeRO-3 all-gathers a single dtype.
             if not is_quantised and dtype != "auto" and (shard or parameter.dtype != torch.float32):
                 if name in fp32_names:

@@ -1,4 +1,4 @@
-"""Provide substitutes for GPU kernels and DeepSpeed's AutoEP expert layer, which cannot run on fake CPU tensors.
+"""Provide substitutes for GPU kernels, which cannot run on fake CPU tensors.
 
 Each substitute saves the same tensors for the backward pass as the code that it replaces, so that a traced pass
 allocates the same memory as a real pass.
@@ -11,13 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ds_toolkit.compat.patching import patched
 from ds_toolkit.compat.torch.private import (
     cpu_flash_attention,
     cpu_flash_attention_backward,
-    grouped_mm_operator,
     replaced_kernels,
     unfused_attention,
 )
@@ -76,19 +74,6 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Imitate a GPU's dropout, which saves a mask of one byte per element. The CPU's dropout would save floats."""
     return torch.native_dropout(input, p, True)[0] if training and p > 0 else input
-
-
-def divided_experts(experts: Any, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """Imitate the expert layer of DeepSpeed's AutoEP on fake tensors, without exchanging tokens between ranks.
-
-    The tensors have the real sizes if tokens are routed evenly, because each rank then receives as many tokens as it
-    sends.
-    """
-    order, ends = chosen.flatten().argsort(), chosen.new_empty(len(experts.down_proj), dtype=torch.int32)
-    gate, up = grouped_mm_operator(states[order // chosen.shape[1]], experts.gate_up_proj.mT, ends).chunk(2, dim=-1)
-    returned = states.new_zeros(chosen.numel(), states.shape[1])
-    returned[order] = grouped_mm_operator(functional.silu(gate) * up, experts.down_proj.mT, ends)
-    return (returned.view(*chosen.shape, -1) * weights[..., None].float()).sum(dim=1).to(states.dtype)
 
 
 class _FusedAttention(torch.autograd.Function):

@@ -6,7 +6,6 @@ This module lists each parameter's shape and dtype on one rank, and copies the m
 import copy
 import re
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,12 +14,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ds_toolkit.compat.torch.private import FakeTensorMode, parameter_slots
 from ds_toolkit.compat.transformers.recomputation import offload_checkpoints, stop_backward_at_frozen_layers
-from ds_toolkit.models.experts import expert_parameters, fused_experts
+from ds_toolkit.models.experts import expert_parameters
 from ds_toolkit.models.inspect.blocks import stacks_of
 from ds_toolkit.models.inspect.meta_model import separate_aliases
 from ds_toolkit.models.load.build import base_model, is_adapter
+from ds_toolkit.parallel.experts import exchange_tokens
 from ds_toolkit.parallel.tensor import planned_styles
-from ds_toolkit.planner.tracing.kernels import divided_experts
 from ds_toolkit.train.job import Job
 
 
@@ -71,7 +70,10 @@ class Weight:
 
 
 def weights_of(model: Any, job: Job, variant: Variant) -> list[Weight]:
-    """Return the model's parameters, with the shapes and dtypes that they have under the strategy in `variant`."""
+    """Return the model's parameters, with the shapes and dtypes that they have under the strategy in `variant`.
+
+    Under expert parallelism, the model's experts must be divided already.
+    """
     base = base_model(model)
     plan = planned_styles(base.config) if variant.tensor_shards > 1 else {}
     sharded_dimensions = {pattern: 1 if style == "rowwise" else 0 for pattern, style in plan.items()}
@@ -83,8 +85,6 @@ def weights_of(model: Any, job: Job, variant: Variant) -> list[Weight]:
         for pattern, dimension in sharded_dimensions.items():
             if dimension < len(shape) and re.fullmatch(pattern, name.rpartition(".")[0]):
                 shape[dimension] //= variant.tensor_shards
-        if parameter in experts:
-            shape[0] //= variant.expert_shards
         is_cast = variant.is_cast or (is_adapter(model) and not parameter.requires_grad)
         width = 2 if is_cast and job.settings.precision != "fp32" else 4
         weight = Weight([], shape, width, parameter.requires_grad, parameter in experts, parameter in embeddings)
@@ -144,8 +144,7 @@ def cut_down(model: Any, weights: list[Weight], variant: Variant, fakes: FakeTen
     separate_aliases(base)
     base.config.use_cache = False
     if variant.expert_shards > 1:
-        for path in fused_experts(base):
-            base.get_submodule(path).forward = partial(divided_experts, base.get_submodule(path))
+        exchange_tokens(base)
     if variant.masks_windows:
         base.config.get_text_config().sliding_window = 2
 

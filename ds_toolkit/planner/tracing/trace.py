@@ -28,6 +28,7 @@ from ds_toolkit.compat.torch.grouped_mm import autocast_grouped_products
 from ds_toolkit.compat.torch.private import FakeTensorMode, tree_map_only
 from ds_toolkit.compat.transformers.mixers import mixers_of
 from ds_toolkit.config.facts import Fact
+from ds_toolkit.models.expert_shards import ExpertShard, divide_experts
 from ds_toolkit.models.inspect.meta_model import has_second_stack
 from ds_toolkit.models.inspect.noise import NoiseWatch, turn_off_noise
 from ds_toolkit.models.load.build import base_model, build_meta_model
@@ -166,9 +167,13 @@ class Tracer:
         return xxhash.xxh3_128_hexdigest(json.dumps(facts, default=str).encode())
 
     def _run(self, variant: Variant) -> Trace:
-        weights = weights_of(self.outline, self.job, variant)
+        outline = self.outline
+        if variant.expert_shards > 1:
+            outline = build_meta_model(self.job.source, self.job.settings)
+            divide_experts(outline, ExpertShard(variant.expert_shards))
+        weights = weights_of(outline, self.job, variant)
         fakes = FakeTensorMode(allow_non_fake_inputs=True)
-        model, blocks = cut_down(self.outline, weights, variant, fakes)
+        model, blocks = cut_down(outline, weights, variant, fakes)
         base = base_model(model)
         if self.job.task.is_deterministic:
             turn_off_noise(model)

@@ -10,27 +10,27 @@ without gradients.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, NotRequired
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ds_toolkit.batching.batches import BatchFormat, TokenBatch, first_targets, with_terms
-from ds_toolkit.batching.collate import DecoderCollator
-from ds_toolkit.compat.deepspeed.autoep import is_autoep_layer
+from ds_toolkit.batching.batches import B, Batch, TokenBatch, first_targets, with_terms
 from ds_toolkit.compat.patching import all_entered
 from ds_toolkit.compat.transformers.private import model_classes, recordable_outputs
-from ds_toolkit.data.rows import Row
+from ds_toolkit.config.settings import Settings
+from ds_toolkit.data.rows import Rows
+from ds_toolkit.errors import UserError
 from ds_toolkit.models.experts import experts_per_token
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.parts.cross_entropy import CrossEntropy
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.parts.objective import Loss, Objective, StepContext
+from ds_toolkit.tokenize.encoder import Encoder
 from ds_toolkit.utils.notices import notify
 
 
@@ -44,9 +44,31 @@ def without_router_loss(source: ModelSource, task_name: str | None = None) -> Mo
     if not getattr(config, "output_router_logits", False):
         return source
     if task_name:
-        notify(f"The config's balancing loss is for supervised training, and is off in {task_name}.")
+        notify(f"The config's balancing loss is off, because {task_name} has none.")
     config.output_router_logits = False
     return replace(source, outputs_router_logits=True)
+
+
+def with_config_coefficient(settings: Settings, source: ModelSource) -> Settings:
+    """If --router_aux_loss_coef is unset and the model's config turns the balancing loss on, take its value."""
+    config = source.config.get_text_config()
+    is_on = source.outputs_router_logits or getattr(config, "output_router_logits", False)
+    if settings.router_aux_loss_coef is None and is_on and may_define_balancing_loss(source):
+        return replace(settings, router_aux_loss_coef=getattr(config, "router_aux_loss_coef", None))
+    return settings
+
+
+def with_balancing(objective: Objective[B], encoder: Encoder) -> Objective[B]:
+    """Return the objective with the balancing loss added, if --router_aux_loss_coef asks for it in training."""
+    settings = encoder.settings
+    if not settings.router_aux_loss_coef:
+        return objective
+    if not may_define_balancing_loss(encoder.source):
+        raise UserError(
+            f"A {encoder.source.config.model_type} model defines no balancing loss, so --router_aux_loss_coef would do "
+            "nothing. Drop it."
+        )
+    return objective if settings.do_train is False else Balanced(objective, settings.router_aux_loss_coef)
 
 
 def may_define_balancing_loss(source: ModelSource) -> bool:
@@ -66,10 +88,10 @@ class Routers:
         parts = (module for module in model.modules() if isinstance(module, PreTrainedModel))
         declared = [router for part in parts if (router := (recordable_outputs(part) or {}).get("router_logits"))]
         places = {getattr(router, "target_class", router): getattr(router, "index", 1) for router in declared}
-        # For each router, the index of the logits in its output. AutoEP's layers have routers of their own.
+        # For each router, the index of the logits in its output.
         self.places: dict[nn.Module, int] = {
-            module.router.gate: 0 for module in model.modules() if is_autoep_layer(module)
-        } or {module: places[type(module)] for module in model.modules() if type(module) in places}
+            module: places[type(module)] for module in model.modules() if type(module) in places
+        }
 
     @contextmanager
     def recording(self) -> Iterator[list[Tensor]]:
@@ -108,94 +130,83 @@ class Routers:
         return (torch.stack(parts) * weights).sum() * len(shares) / tokens
 
 
-class BalancedBatch(TokenBatch):
-    """A decoder's micro-batch, with the extra entries that the routers' load-balancing loss needs."""
+class Balanced(Objective[Any]):
+    """A language model's objective, plus `coefficient` times the routers' balancing loss over all of a step's tokens.
 
-    # (tokens,): for each position of the flattened input, how many rows pass through it. Padding has 0.
-    token_weights: Tensor
-    # In training: the step that the batch belongs to, and its index in that step on this rank.
-    step: NotRequired["BalancedStep"]
-    number: NotRequired[int]
-
-
-@dataclass(frozen=True)
-class BalancingCollator:
-    """Collates rows for a decoder, and adds `token_weights`: how often each token counts in the balancing loss."""
-
-    decoder: DecoderCollator
-
-    def __call__(self, rows: list[Row], form: BatchFormat) -> BalancedBatch:
-        batch, places = self.decoder.with_places(rows, form)
-        weights = torch.tensor(np.bincount(places, minlength=batch["inputs"]["input_ids"].numel()))
-        return BalancedBatch(**batch, token_weights=weights if rows else torch.zeros_like(weights))
-
-
-@dataclass(frozen=True)
-class BalancedCrossEntropy(Objective[BalancedBatch]):
-    """The loss of a mixture of experts: cross-entropy, plus `coefficient` times the routers' balancing loss.
-
-    Evaluation computes only the cross-entropy.
+    Evaluation computes only the `inner` objective. The batches must come from a `DecoderCollator`.
     """
 
-    cross_entropy: CrossEntropy
-    coefficient: float
+    def __init__(self, inner: Objective[Any], coefficient: float) -> None:
+        self.inner, self.coefficient = inner, coefficient
+        self.references, self.extra_passes = inner.references, inner.extra_passes
 
-    def prepare_step(
-        self, model: LoadedModel, batches: list[BalancedBatch], context: StepContext
-    ) -> list[BalancedBatch]:
+    def prepare_step(self, model: LoadedModel, batches: list[Any], context: StepContext) -> list[Any]:
+        batches = self.inner.prepare_step(model, batches, context)
         step = BalancedStep(self, model, batches, context)
-        return [with_terms(batch, {"step": step, "number": number}) for number, batch in enumerate(batches)]
+        return [with_terms(batch, {"balanced_step": step, "number": number}) for number, batch in enumerate(batches)]
 
-    def loss(self, model: LoadedModel, engine: nn.Module, batch: BalancedBatch, *, training: bool) -> Loss:
-        if "step" in batch:
-            return batch["step"].loss(engine, batch)
-        return self.cross_entropy.loss(model, engine, batch, training=training)
+    def loss(self, model: LoadedModel, engine: nn.Module, batch: Any, *, training: bool) -> Loss:
+        step: BalancedStep | None = batch.get("balanced_step")
+        return step.loss(engine, batch) if step else self.inner.loss(model, engine, batch, training=training)
 
     def facts(self) -> dict[str, str]:
-        return {"balancing": f"the routers' loss over each step, with a weight of {self.coefficient}"}
+        own = {"balancing": f"the routers' loss over each step, with a weight of {self.coefficient}"}
+        return self.inner.facts() | own
+
+    def outputs(self, model: LoadedModel, engine: nn.Module, batch: Any) -> Any:
+        return self.inner.outputs(model, engine, batch)
+
+    def step_terms(self, model: LoadedModel, context: StepContext) -> Batch:
+        return self.inner.step_terms(model, context)
+
+    def traced_terms(self, batch: Any) -> Batch:
+        return self.inner.traced_terms(batch)
+
+    def scored_rows(self, rows: Rows) -> list[Rows]:
+        return self.inner.scored_rows(rows)
+
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        return self.inner.derived_metrics(means)
 
 
 class BalancedStep:
     """Counts how many tokens chose each expert during one optimizer step, and computes the balancing loss from that."""
 
-    def __init__(
-        self, objective: BalancedCrossEntropy, model: LoadedModel, batches: list[BalancedBatch], context: StepContext
-    ) -> None:
+    def __init__(self, objective: Balanced, model: LoadedModel, batches: list[Any], context: StepContext) -> None:
         """Count the tokens that choose each expert in this rank's micro-batches, in a forward pass without gradients.
 
         The first micro-batch is skipped, because `loss` counts its tokens during its training pass.
         """
-        self.objective, self.model, self.routers, self.world = objective, model, Routers(model.module), context.world
-        self.own_items = sum(int(b["counts"].sum()) if "counts" in b else len(b["targets"]) for b in batches)
+        self.objective, self.model, self.routers = objective, model, Routers(model.module)
+        self.world, self.items = context.world, context.items
         # Each micro-batch gets a seed, so that its counting pass and its training pass draw the same random noise.
         self.seeds = torch.randint(2**62, (len(batches),)).tolist()
         self.later: list[Tensor] = []
         if len(batches) > 1:
             with context.forward_only():
                 for number, batch in enumerate(batches[1:], 1):
-                    # Drop the targets, so that the output head has no work in this pass.
-                    _, logits, weights = self._run(model.module, first_targets(batch, 0), number)
-                    self.later.append(self.routers.choices(logits, weights))
+                    torch.manual_seed(self.seeds[number])
+                    with self.routers.recording() as logits:
+                        # Drop the targets, so that the output head has no work in this pass.
+                        CrossEntropy().loss(model, model.module, first_targets(batch, 0), training=True)
+                    self.later.append(self.routers.choices(logits, self._weights(batch)))
 
-    def _run(self, engine: nn.Module, batch: BalancedBatch, number: int) -> tuple[Loss, list[Tensor], Tensor]:
-        torch.manual_seed(self.seeds[number])
-        with self.routers.recording() as logits:
-            loss = self.objective.cross_entropy.loss(self.model, engine, batch, training=True)
-        return loss, logits, batch["token_weights"].to(self.world.device, non_blocking=True)
+    def _weights(self, batch: TokenBatch) -> Tensor:
+        return batch["token_weights"].to(self.world.device, non_blocking=True)
 
-    def loss(self, engine: nn.Module, batch: BalancedBatch) -> Loss:
-        """Return a micro-batch's summed cross-entropy, plus the micro-batch's part of the balancing loss.
+    def loss(self, engine: nn.Module, batch: Any) -> Loss:
+        """Return a micro-batch's summed loss, plus the micro-batch's part of the balancing loss.
 
-        The balancing loss is multiplied by the step's number of target tokens, because the trainer later divides the
-        whole loss by that number.
+        The balancing loss is multiplied by the step's number of items, because the trainer later divides the whole loss
+        by that number.
         """
-        plain, logits, weights = self._run(engine, batch, batch["number"])
-        metrics = dict(plain.metrics)
+        torch.manual_seed(self.seeds[batch["number"]])
+        with self.routers.recording() as logits:
+            plain = self.objective.inner.loss(self.model, engine, batch, training=True)
+        metrics, weights = dict(plain.metrics), self._weights(batch)
         if batch["number"] == 0:
-            own = sum(self.later, self.routers.choices(logits, weights))
-            sums = self.world.all_reduce_sum(torch.cat([own.flatten(), own.new_full((1,), self.own_items)]))
-            self.choices, self.items = sums[:-1].view_as(own), sums[-1]
+            self.choices = self.world.all_reduce_sum(sum(self.later, self.routers.choices(logits, weights)))
             load = self.choices / self.choices.float().mean() * self.items / self.world.size
             metrics |= {"expert_load_max": load.max(), "expert_load_min": load.min()}
         balance = self.routers.loss(logits, weights, self.choices) * self.items
-        return Loss(plain.total + self.objective.coefficient * balance, metrics | {"aux_loss": balance})
+        return Loss(plain.total + self.objective.coefficient * balance, metrics | {"aux_loss": balance}, plain.counts)

@@ -42,6 +42,8 @@ class StepContext(NamedTuple):
     forward_only: Callable[[], AbstractContextManager[None]]
     # Takes another table of rows, selects its rows at `indices`, and returns this rank's micro-batches of them.
     batches_of: Callable[[Rows], Iterable[Any]]
+    # In training: the number by which the step's summed loss is divided.
+    items: int = 1
 
 
 class Objective(ABC, Generic[B]):

@@ -20,7 +20,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.load.second_model import open_second_model, second_model_settings
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.tasks.parts.balancing import without_router_loss
+from ds_toolkit.tasks.parts.balancing import with_balancing, with_config_coefficient, without_router_loss
 from ds_toolkit.tasks.parts.generator import DecoderFlags, TextGenerator
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.parts.objective import Loss, Objective, StepContext
@@ -37,6 +37,8 @@ _TIE = 1e-6
 
 class PreferenceFlags(DecoderFlags):
     """The flags that DPO, KTO, ORPO and SimPO all take."""
+
+    accepts: ClassVar[tuple[str, ...]] = (*DecoderFlags.accepts, "router_aux_loss_coef")
 
     beta: float = flag(
         0.1, "the scale of the implicit rewards; orpo: the weight of the odds-ratio term", CHECKED | TRACE, at_least=0
@@ -233,7 +235,8 @@ class PreferenceTask(Task[PreferenceBatch]):
         flags, reference = ReferenceFlags.of(settings), None
         if flags.beta == 0:
             raise UserError(f"--beta is 0, at which {cls.name} learns no preference. Give a number above 0.")
-        encoder = cls.encoder_class(without_router_loss(source, cls.name), settings)
+        settings = with_config_coefficient(settings, source)
+        encoder = cls.encoder_class(without_router_loss(source), settings)
         if name := flags.reference_model:
             reference_settings = second_model_settings(encoder.settings, name, load_in_4bit=settings.load_in_4bit)
             reference = cls.build(
@@ -241,4 +244,5 @@ class PreferenceTask(Task[PreferenceBatch]):
             )
             encoder.max_length = min(encoder.max_length, reference.encoder.max_length)
         collator = PreferenceCollator(DecoderCollator(encoder), cls.sequences_per_row)
-        return cls(encoder, collator, cls.objective_class(encoder), TextGenerator(encoder), reference=reference)
+        objective = with_balancing(cls.objective_class(encoder), encoder)
+        return cls(encoder, collator, objective, TextGenerator(encoder), reference=reference)

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 
 import torch
 from transformers import PreTrainedModel
 
-from ds_toolkit.checks.comparison import Comparison
 from ds_toolkit.compat.deepspeed.autotp import looking_inside_adapters
 from ds_toolkit.compat.deepspeed.block_gather import gathering_by_block
+from ds_toolkit.compat.deepspeed.expert_parallel import noticing_trained_experts
 from ds_toolkit.compat.deepspeed.gloo_reduction import reduce_scatter_in_place
 from ds_toolkit.compat.deepspeed.mixed_precision import sum_gradients_in_fp32
 from ds_toolkit.compat.deepspeed.zero3 import gathered
@@ -19,7 +18,7 @@ from ds_toolkit.models.experts import release_gathered_experts
 from ds_toolkit.models.inspect.blocks import blocks_of
 from ds_toolkit.models.inspect.fp32_tensors import kept_in_fp32, name_without_adapter, take_unrounded
 from ds_toolkit.models.load.build import DTYPES, base_model
-from ds_toolkit.parallel.experts import ExpertShards
+from ds_toolkit.parallel.experts import exchange_tokens
 from ds_toolkit.train.engine.rank_model import RankModel
 from ds_toolkit.train.engine.tensors import RankTensors, window_of
 
@@ -32,7 +31,6 @@ def adapting_engine(model: RankModel) -> Iterator[None]:
     block must set `model.engine` and `model.optimizer`.
     """
     job, strategy = model.job, model.job.strategy
-    model.expert_shards = ExpertShards(model.network) if strategy.shards_experts else None
     exact_values = _take_fp32_values(model)
     if strategy.shards_parameters:
         reduce_scatter_in_place()
@@ -40,14 +38,15 @@ def adapting_engine(model: RankModel) -> Iterator[None]:
         gathering_by_block(blocks_of(model.network)) if strategy.shards_parameters else nullcontext(),
         hooking_without_gather() if strategy.shards_parameters else nullcontext(),
         looking_inside_adapters() if strategy.shards_tensors else nullcontext(),
+        noticing_trained_experts() if strategy.shards_experts and not strategy.shards_parameters else nullcontext(),
     ):
         yield
     if exact_values is not None:
         _restore_fp32_values(model, exact_values)
-    if model.expert_shards:
-        job.world.on_every_rank(partial(model.expert_shards.verify, Comparison(job.settings, job.world)))
     if strategy.shards_parameters and not job.settings.torch_compile:
         release_gathered_experts(model.network)
+    if strategy.shards_experts:
+        exchange_tokens(model.network)
     if job.train is not None and strategy.uses_deepspeed and job.settings.precision != "fp32":
         sum_gradients_in_fp32(model.engine)
 
@@ -74,17 +73,16 @@ def _restore_fp32_values(model: RankModel, values: dict[str, torch.Tensor | None
     """
     job, masters = model.job, {}
     # Read the state dict again, because the engine may have replaced layers.
-    for path, tensor in model.network.state_dict(keep_vars=True).items():
-        name = model.expert_shards.original_name(path) if model.expert_shards else path
+    for name, tensor in model.network.state_dict(keep_vars=True).items():
         if name not in values or not tensor.is_floating_point():
             continue
         if not tensor.requires_grad or job.train is None:
-            owner_path, _, attribute = path.rpartition(".")
+            owner_path, _, attribute = name.rpartition(".")
             owner = model.network.get_submodule(owner_path)
             hold_in_fp32(owner, attribute)
             if (whole := values[name]) is not None:
                 with gathered([tensor], write=True):
-                    local = window_of(tensor, owner, job.dims).cut_from(whole)
+                    local = window_of(tensor, owner).cut_from(whole)
                     tensor.copy_(local[: tensor.numel()].view(tensor.shape))
         elif (whole := values[name]) is not None:
             masters[name] = whole

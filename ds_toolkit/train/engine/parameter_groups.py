@@ -30,7 +30,7 @@ def exempt_from_decay(model: RankModel, weight_decay: float) -> set[Any]:
 
 
 def regroup(optimizer: Any, model: RankModel) -> None:
-    """Move LoRA+'s B matrices, or expert-parallel experts, into separate parameter groups of the optimizer.
+    """Move LoRA+'s B matrices, and expert-parallel experts, into separate parameter groups of the optimizer.
 
     Call this before the optimizer's first step.
     """
@@ -44,11 +44,12 @@ def regroup(optimizer: Any, model: RankModel) -> None:
         # Select by name. peft's own grouping also looks at the number of dimensions, which is always 1 under ZeRO-3.
         named = model.network.named_parameters()
         moved = {parameter for name, parameter in named if ".lora_B." in name or ".lora_embedding_B." in name}
-        options = {"lr": ratio * optimizer.param_groups[0]["lr"], "lr_ratio": ratio}
-    elif job.strategy.shards_experts:
-        moved, options = expert_group(model.network, job.strategy.expert_size)
-    else:
-        return
+        _move_to_new_groups(optimizer, moved, {"lr": ratio * optimizer.param_groups[0]["lr"], "lr_ratio": ratio})
+    if job.strategy.shards_experts:
+        _move_to_new_groups(optimizer, *expert_group(model.network, job.strategy.expert_size))
+
+
+def _move_to_new_groups(optimizer: Any, moved: set[Any], options: dict[str, Any]) -> None:
     groups = optimizer.param_groups
     kept = [group | {"params": [weight for weight in group["params"] if weight not in moved]} for group in groups]
     new = [group | {"params": [weight for weight in group["params"] if weight in moved]} | options for group in groups]

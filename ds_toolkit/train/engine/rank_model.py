@@ -15,7 +15,6 @@ from ds_toolkit.checks.startup import describe_fast_paths
 from ds_toolkit.compat.deepspeed.zero3 import outside_training
 from ds_toolkit.models.inspect.blocks import blocks_of
 from ds_toolkit.ops.attention.prefix_cache import temporary_prefix_cache
-from ds_toolkit.parallel.experts import ExpertShards
 from ds_toolkit.parallel.relay import relay
 from ds_toolkit.parallel.stage import Stage
 from ds_toolkit.tasks.parts.cross_entropy import run_prefixes
@@ -48,7 +47,6 @@ class RankModel:
     # What the run is doing with the model. After an out-of-memory error, the phase decides which settings are changed.
     phase: Phase = "start"
     kernels: Kernels = field(default_factory=Kernels)
-    expert_shards: ExpertShards | None = None
 
     def whole_network(self) -> AbstractContextManager[None]:
         """Return a context in which `network` lists all of the model's parameters, even in a pipeline.

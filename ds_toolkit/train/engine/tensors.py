@@ -18,14 +18,14 @@ from ds_toolkit.checkpoints.pieces import Piece, Window, shard_file
 from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint
 from ds_toolkit.checkpoints.tensor_files import FileData
 from ds_toolkit.checkpoints.writing import Catalogue
-from ds_toolkit.compat.deepspeed.autoep import is_expert_shard
+from ds_toolkit.compat.deepspeed.expert_parallel import is_expert_shard
 from ds_toolkit.compat.deepspeed.native_ops import catch_up_cpu_adam
 from ds_toolkit.compat.deepspeed.shards import OptimizerShard, autotp_slice
 from ds_toolkit.compat.deepspeed.zero3 import full_shape, gathered, is_sharded
-from ds_toolkit.config.strategy import ParallelDims
 from ds_toolkit.errors import ToolkitError, UserError
 from ds_toolkit.models.load.build import is_adapter
 from ds_toolkit.models.stored.adapter_state import adapter_tensors
+from ds_toolkit.parallel.experts import expert_windows
 from ds_toolkit.train.engine.rank_model import RankModel
 
 
@@ -37,17 +37,11 @@ class _Held(NamedTuple):
     window: Window
 
 
-def window_of(tensor: Tensor, owner: Any, dims: ParallelDims) -> Window:
-    """Return the position of this rank's `tensor` within the full, unsharded tensor.
+def window_of(tensor: Tensor, owner: Any) -> Window:
+    """Return the position of this rank's `tensor` within the full tensor, of which tensor parallelism leaves a slice.
 
-    With tensor or expert parallelism, `tensor` may be only a slice of the full tensor. `owner` is the module that
-    `tensor` belongs to, such as a layer of DeepSpeed's AutoTP or AutoEP.
+    `owner` is the module that `tensor` belongs to, such as a layer of DeepSpeed's AutoTP.
     """
-    if is_expert_shard(tensor):
-        # w1 and w3 are the halves of each expert's `gate_up_proj`, and w2 is its `down_proj`.
-        count, outputs, inputs = full_shape(tensor)
-        whole = (count * dims.expert, outputs if tensor is owner.w2 else 2 * outputs, inputs)
-        return Window(whole, count * dims.expert_shard, outputs * inputs if tensor is owner.w3 else 0, outputs * inputs)
     if not hasattr(tensor, "gather_params"):
         return Window.over(full_shape(tensor))
     offset, weight_shape = autotp_slice(owner)
@@ -70,22 +64,24 @@ class RankTensors:
         first name in the whole model, and False takes the first name in this rank's stage.
         """
         self.state, self.job = rank_model.state(), rank_model.job
-        model, experts = rank_model.network, rank_model.expert_shards
+        model = rank_model.network
         # A tied tensor is stored under its first name. `tied` maps each of its other names to that name.
         names: dict[int, str] = {}
         self.tied: dict[str, str] = {}
         with rank_model.whole_network() if across_stages else nullcontext():
             changed = adapter_tensors(model) if is_adapter(model) else None
-            for path, tensor in model.state_dict(keep_vars=True).items():
-                name = experts.original_name(path) if experts else path
+            for name, tensor in model.state_dict(keep_vars=True).items():
                 if (changed is None or tensor in changed) and names.setdefault(id(tensor), name) != name:
                     self.tied[name] = names[id(tensor)]
         # `held` and `_written` are keyed by the tensor's id.
         self.held: dict[int, _Held] = {}
+        of_experts = expert_windows(model) if self.job.strategy.shards_experts else {}
         for path, tensor in model.state_dict(keep_vars=True).items():
             if id(tensor) in names:
                 owner = model.get_submodule(path.rpartition(".")[0])
-                self.held[id(tensor)] = _Held(names[id(tensor)], tensor, window_of(tensor, owner, self.job.dims))
+                self.held[id(tensor)] = _Held(
+                    names[id(tensor)], tensor, of_experts.get(tensor) or window_of(tensor, owner)
+                )
         self._written: set[int] = set()
         self._untrained: list[Piece] = []
 

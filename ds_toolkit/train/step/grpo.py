@@ -161,7 +161,10 @@ class RolloutSource(OnPolicySource):
         lengths = np.where(experience.is_learnt, rows.column("items"), 0)
         # A completion whose advantage is zero contributes only to the KL term.
         needed = np.flatnonzero(lengths if job.settings.value("beta") else np.where(advantages != 0, lengths, 0))
-        if not len(needed):
+        if job.settings.router_aux_loss_coef:
+            # The routers' balance is over all tokens, whatever their rewards.
+            needed = np.arange(len(rows))
+        elif not len(needed):
             # The optimizer must step even on a zero gradient, and the engine needs a pass for that. Take a short row.
             needed = rows.column("source_size").argsort()[:1]
         step = self._built(rows, needed)

@@ -110,7 +110,7 @@ class StepSource:
                 self._forward_batches = ForwardBatches(job, rows, training=True)
             return self._forward_batches.of(indices)
 
-        context = StepContext(job.world, job.rows, indices, self.model.forward_only, batches_of)
+        context = StepContext(job.world, job.rows, indices, self.model.forward_only, batches_of, step["items"])
         return job.task.objective.prepare_step(job.loaded, step["micro_batches"], context)
 
     def advance(self, step: Step, metrics: MetricSums) -> None:
