@@ -39,7 +39,7 @@ _GENERAL = {
     r" \(.*?\)": "",
     "^A job cannot have both tensor parallelism.*?:": "It cannot run tensor-parallel:",
     r"^(\w+(For\w+|Model)|A \w+ model)\b": "It",
-    r"preset for \w+,": "preset for it,",
+    "^This model's experts": "Its experts",
     r"\S+ lies between": "a weight lies between",
     "needs .*, and only": "needs other kinds of shards, and only",
 }
@@ -59,11 +59,13 @@ random weights. The `single` column uses one rank, and the other columns use two
 | `QLoRA` | LoRA with the default target modules on [a 4-bit base model](quantisation.md), under ZeRO-3 |
 | `balancing` | [the balancing loss](experts.md#the-balancing-loss) of a mixture of experts, under ZeRO-3 |
 | `experts` | `--expert_parallel 2`, under ZeRO-2 |
-| `chunked loss`, `packed`, `prefixes` | whether the `single` run used that [fast path](gpus.md#fast-paths) |
+| `chunked loss`, `packed`, `prefixes` | whether `single`, `zero3` and `pipeline` used that [fast path] |
 | `plan` | whether the [planner](planner.md) could make a plan for the `single` run |
 
 A model trains to the same result with or without a fast path. An architecture that is not in the table goes through
 the same [checks at start-up](checks.md) as those that are.
+
+[fast path]: gpus.md#fast-paths
 """
 
 
@@ -129,6 +131,9 @@ def main(kinds):
                 if column == "single" and type(outcome) is dict:
                     taken = [*(outcome["fast_paths"][path] for path in _FAST_PATHS), outcome["plan"]]
                     last = ["yes" if each else "no" for each in taken]
+                elif column in ("zero3", "pipeline") and type(outcome) is dict:
+                    for place, path in enumerate(_FAST_PATHS):
+                        last[place] = last[place] if outcome["fast_paths"][path] else "no"
             lines.append([kind, *cells, *last])
             print(*lines[-1], file=sys.stderr)
     print(_INTRODUCTION.format(version=transformers.__version__))

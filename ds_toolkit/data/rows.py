@@ -79,6 +79,8 @@ class Row(TypedDict):
     # Set by the scheduler: the number of leading tokens that are shared with the previous row in the micro-batch, and
     # computed only once.
     shared: NotRequired[int]
+    # Set by a collator on the dummy row of a rank that has no rows.
+    is_idle: NotRequired[bool]
 
 
 @dataclass(frozen=True)
