@@ -16,7 +16,7 @@ OWN_PATH := $(PATH)
 MACHINE_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install seaweedfs demo picture test test-all test-versions test-fast fuzz lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak newcomer benchmark-scale benchmark-checkpoints architectures planner-accuracy benchmark-long-rows benchmark-images benchmark-peers
+.PHONY: install seaweedfs demo picture test test-all test-versions test-fast fuzz lint format configs benchmark regression regression-baseline peers gpu-bundle gpu-check soak newcomer benchmark-scale benchmark-checkpoints architectures planner-accuracy benchmark-long-rows benchmark-hybrids benchmark-images benchmark-peers
 
 install: $(INSTALLED)
 
@@ -152,6 +152,9 @@ planner-accuracy: install
 
 benchmark-long-rows: install
 	PYTHONPATH=benchmarks $(BIN)/python benchmarks/long_rows.py $(FLAGS)
+
+benchmark-hybrids: install
+	PYTHONPATH=benchmarks $(BIN)/python benchmarks/hybrids.py "$(DATA)" $(FLAGS)
 
 benchmark-images: peers
 	PYTHONPATH=.:benchmarks $(BIN)/python benchmarks/images.py $(FLAGS)
