@@ -25,7 +25,7 @@ install: $(INSTALLED)
 $(INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	PYTHONPATH=. $(BIN)/python scripts/install_torch.py $(MACHINE_PYTHON)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bitsandbytes,classification,embedding,metrics,peers,s3,sweep,tensorboard]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bitsandbytes,classification,embedding,metrics,peers,s3,speech,sweep,tensorboard]'
 	$(BIN)/python -c 'import triton' 2>/dev/null || \
 		$(BIN)/pip install --quiet --no-deps --upgrade --target $(TRITON_FOLDER) $(TRITON)
 	touch $@

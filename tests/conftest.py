@@ -105,11 +105,13 @@ def pytest_runtest_protocol(item):
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """Makes a tiny model's folder, once for each kind and change of config."""
-    from tests.support import encoders, tiny
+    from tests.support import encoders, speech, tiny
 
     @cache
     def make(kind, **changes):
         folder = tmp_path_factory.mktemp(kind)
+        if kind == "whisper":
+            return speech.save(folder)
         if kind in encoders.KINDS:
             encoders.save(folder, kind, **changes)
             return folder

@@ -43,7 +43,7 @@ def load_named(source: ModelSource, settings: Settings, splits: dict[str, Source
     device = hardware.CPU if settings.use_cpu else next(iter(hardware.visible_gpus()), hardware.CPU)
     settings = replace(settings.with_precision(hardware.has_fast_bf16(device)), do_train=True)
     task = choose_task(source, settings, splits.get("train"), splits)
-    if task.head is Head.CLASSIFIER and source.head is not Head.CLASSIFIER and "train" not in splits:
+    if task.head.has_labels and source.head is not task.head and "train" not in splits:
         raise UserError(f"{settings.model_name} has no trained classifier head. Call `fit` first.")
     if task.head is Head.NONE:
         _require_plain_embedding_model(source, settings)

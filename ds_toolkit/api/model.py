@@ -36,6 +36,7 @@ from ds_toolkit.models.stored import cross_encoder
 from ds_toolkit.models.stored.adapter_base import record_loaded_base
 from ds_toolkit.models.stored.inputs import StoredInputs, configure_tokenizer
 from ds_toolkit.models.stored.sentence import SentenceHead, SentenceRecipe
+from ds_toolkit.models.stored.speech import SpeechRecipe
 from ds_toolkit.report.model_card import named_card
 from ds_toolkit.report.screen import Screen
 from ds_toolkit.setup.rows import reading_for
@@ -134,6 +135,7 @@ class Model:
         self._has_optimizer = False
         self._has_trained = self._has_only_predicted = self._classifies = self._is_own_reference = False
         self._recipe: SentenceRecipe | None = None
+        self._speech: SpeechRecipe | None = None
         # The dtype in which a trained Hugging Face model is saved, and the fp32 master weights of an adapter whose
         # parameters are in half precision.
         self._saved_dtype: torch.dtype | None = None
@@ -275,6 +277,8 @@ class Model:
                 save_as_served(bundle.tokenizer, staged)
             if self._recipe and bundle.layers is None:
                 SentenceHead.load(self._recipe, model.config, None).describe(staged)
+            if self._speech:
+                self._speech.extractor.save_pretrained(staged)
             if self._classifies:
                 cross_encoder.describe(staged, base_model(model).config, bundle.tokenizer)
             if is_adapter(model) and not bundle.loss:
@@ -381,6 +385,7 @@ class Model:
         if tokenizer is not None and tokenizer.pad_token is None and (configs["config"] or configs["recipe"]):
             tokenizer.pad_token = tokenizer.eos_token
         self._recipe = configs["recipe"] and replace(configs["recipe"], classes=())
+        self._speech = configs["speech"]
         configure_tokenizer(tokenizer, configs["tokenizer"])
         if configs["tokenizer"] and self._recipe and self._bundle.layers is not None:
             self._recipe.give_prompts_to(self.model)

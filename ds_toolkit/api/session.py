@@ -33,6 +33,7 @@ from ds_toolkit.models.heads import Head, head_of
 from ds_toolkit.models.load.build import base_model, is_adapter, turn_off_layerdrop
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.stored.sentence import SentenceHead, attach
+from ds_toolkit.models.stored.speech import SpeechRecipe
 from ds_toolkit.report.model_card import unnamed_card
 from ds_toolkit.setup.job import build_job, resumed_job
 from ds_toolkit.setup.rank import RunContext
@@ -121,6 +122,11 @@ class Session:
         )
         if bundle.source:
             source = replace(bundle.source, config=base.config, tokenizer=bundle.tokenizer)
+        if head is Head.SPEECH:
+            speech = source.speech or SpeechRecipe.stored_in(
+                [(name, None) for name in [base.name_or_path] if name], base.config
+            )
+            source = replace(source, speech=replace(speech, generation=base.generation_config))
         if source.vocabulary > source.model_vocabulary:
             raise UserError("The tokenizer has more tokens than the model. Call `resize_token_embeddings` first.")
         rows = {split: Source.joined(content) for split, content in data.items()}
@@ -151,9 +157,10 @@ class Session:
         if not job.task.has_tokens:
             return {}
         return {
-            "config": _task_config(job) if job.source.head is Head.CLASSIFIER else {},
+            "config": _task_config(job) if job.source.head.has_labels else {},
             "tokenizer": job.task.encoder.tokenizer_settings,
             "recipe": job.source.sentence,
+            "speech": job.source.speech,
             "is_own_reference": bool(self._start_digest),
             "saved_dtype": job.saved_dtype,
         }
@@ -164,7 +171,7 @@ class Session:
         if not task.has_tokens:
             return {split: _example_rows(content, split, self._input_count) for split, content in data.items()}
         rows = first or load_splits(data, task)
-        if task.generates:
+        if task.head.writes_text:
             # These may be the first chat rows, so add their end-of-turn tokens to the generation config.
             task.encoder.adapt_generation(self.trainer.network.generation_config)
         return rows
@@ -211,7 +218,7 @@ class Session:
             "log": trainer.state.log_history,
             "is_stopped": isinstance(self._failure, StoppedError),
             "has_failed": self._failure is not None,
-            "generation_config": copy.deepcopy(network.generation_config) if job.task.generates else None,
+            "generation_config": copy.deepcopy(network.generation_config) if job.task.head.writes_text else None,
             "prompting": tokenizer and (tokenizer.chat_template, _stored_prompting(tokenizer)),
             "card": unnamed_card(trainer) if job.task.has_tokens and job.source.weights else None,
             "callbacks": [attributes_of(callback, trainer) for callback in callbacks],

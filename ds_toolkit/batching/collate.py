@@ -33,6 +33,11 @@ def padded_inputs(rows: list[list[int]], pad_id: int) -> dict[str, Tensor]:
     return {"input_ids": padded(rows, pad_id), "attention_mask": padded([[1] * len(row) for row in rows], 0)}
 
 
+def unpadded_positions(lengths: list[int]) -> Tensor:
+    """Return the indices of the real tokens in a flattened batch of rows that are padded on the right."""
+    return torch.from_numpy(np.flatnonzero(np.arange(max(lengths)) < np.array(lengths)[:, None]))
+
+
 def next_tokens(sequence: Row) -> list[int]:
     """Return the label to predict at each position of a sequence."""
     return [*sequence["labels"][1:], IGNORED][: sequence["source_size"]]

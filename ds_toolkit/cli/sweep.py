@@ -17,6 +17,7 @@ import xxhash
 from ds_toolkit.checkpoints import output_folder
 from ds_toolkit.cli.flags import Parser, named_task, read_flags, settings_from, settings_parser
 from ds_toolkit.config import defaults
+from ds_toolkit.config.scores import is_lower_better
 from ds_toolkit.config.settings import Settings, listed
 from ds_toolkit.distributed import launch
 from ds_toolkit.errors import UserError, require_extra
@@ -69,7 +70,7 @@ def sweep(arguments: list[str]) -> int:
     metric = settings.value("metric_for_best_model") or ("reward" if settings.has_rewards else "loss")
     is_greater = settings.value("greater_is_better")
     if is_greater is None:
-        is_greater = not metric.endswith(("loss", "no_label"))
+        is_greater = not is_lower_better(metric)
     shared = _for_every_trial(shared, settings)
     inputs = _inputs_checksum(settings, space)
     planned = Sweep(Path(), space, shared, inputs, metric.removeprefix("eval_"), is_greater, settings.seed, first_rates)

@@ -17,6 +17,7 @@ from ds_toolkit.comparison.scoring import Scored, score_model
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.errors import UserError
+from ds_toolkit.models.heads import is_reranker
 from ds_toolkit.models.source import open_model
 from ds_toolkit.setup.earlier_run import EarlierRun
 from ds_toolkit.setup.job import build_job
@@ -156,6 +157,8 @@ def _why_not_scored(base_name: str, trained: Entrant) -> str | None:
         return f"it cannot be opened ({str(error).partition('. ')[0]})"
     own = trained.job.source
     has_other_classes = not own.head.generates and base.config.id2label != own.config.id2label
+    if is_reranker(own.config):
+        has_other_classes = base.config.num_labels != 1
     lacks_head = base.head is not own.head and trained.job.task.name != "embedding"
     return "it has no trained head for this task" if lacks_head or has_other_classes else None
 

@@ -4,17 +4,11 @@ import json
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
+from ds_toolkit.config.scores import HIGHER_IS_BETTER, is_lower_better
 from ds_toolkit.utils import words
 from ds_toolkit.utils.text import aligned
 
 Results = dict[str, Any]
-# Of any other score, such as a user's own, it is not known which way is better.
-_LOWER_IS_BETTER = ("loss", "no_label")
-_HIGHER_IS_BETTER = (
-    *("accuracy", "mean_token_accuracy", "f1", "f1_micro", "auc", "spearman", "pearson"),
-    *("rouge1", "rouge2", "rougeL", "bleu", "exact_match", "final_number"),
-    *("reward", "rewards/accuracies", "rewards/margins"),
-)
 
 
 class Difference(NamedTuple):
@@ -66,9 +60,9 @@ def _difference(found: dict[str, Any]) -> Difference:
     shown = f"{low:+.{digits}f} to {high:+.{digits}f}"
     if low <= 0 <= high:
         return Difference(name, value, shown, "unclear")
-    if name not in (*_LOWER_IS_BETTER, *_HIGHER_IS_BETTER):
+    if not (name in HIGHER_IS_BETTER or is_lower_better(name)):
         return Difference(name, value, shown, "lower" if high < 0 else "higher")
-    return Difference(name, value, shown, "better" if (high < 0) == (name in _LOWER_IS_BETTER) else "worse")
+    return Difference(name, value, shown, "better" if (high < 0) == is_lower_better(name) else "worse")
 
 
 def describe(results: Results) -> str:

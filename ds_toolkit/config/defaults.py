@@ -21,6 +21,7 @@ from ds_toolkit.config.deepspeed.generate import Config, generate
 from ds_toolkit.config.facts import flags_of
 from ds_toolkit.config.parallelism import with_group_size, with_split
 from ds_toolkit.config.parsing import convert
+from ds_toolkit.config.scores import is_lower_better
 from ds_toolkit.config.settings import FLAGS, Settings, listed
 from ds_toolkit.config.strategy import PRESETS, Strategy, preset, require_known_optimizer, require_nvme
 from ds_toolkit.config.task_flags import TASK_SPECIFIC, TaskFlags
@@ -67,7 +68,9 @@ def complete(settings: Settings, trains: bool) -> Settings:
     if described:
         notify(f"Using the defaults: {', and '.join(described)}.")
     settings = settings.updated(values)
-    if str(settings.value("metric_for_best_model")).endswith("no_label"):
+    metric = str(settings.value("metric_for_best_model"))
+    # The Trainer knows this only of a loss.
+    if is_lower_better(metric) and not metric.endswith("loss"):
         settings = settings.with_defaults({"greater_is_better": False})
     _note_surprises(settings)
     exclusions.refuse_idle_flags(settings)

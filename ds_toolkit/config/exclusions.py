@@ -161,8 +161,8 @@ IMAGES = Feature("images")
 ALL_WEIGHTS = Feature("training without an adapter")
 DECODER_TASK = Feature("causal_lm, preference tasks, distillation and grpo")
 SEQ2SEQ = Feature("seq2seq")
-OWN_PASS = Feature("embedding, or a module of your own")
-WHOLE_ROWS = Feature("seq2seq, classification and embedding")
+OWN_PASS = Feature("embedding, speech_recognition, or a module of your own")
+WHOLE_ROWS = Feature("any task but causal_lm, preference tasks, distillation and grpo")
 TEXT_TASK = Feature("any task but causal_lm and dpo")
 UNSPLIT_TASK = Feature("any task but causal_lm and distillation")
 STREAMING = _flag("streaming")
@@ -170,8 +170,12 @@ UNSTREAMED_TASK = Feature("any task but causal_lm, seq2seq and distillation")
 DETERMINISTIC_TASK = Feature("preference tasks, distillation and grpo")
 DECODER, ENCODER, ENCODER_DECODER = map(Feature, ("a decoder", "an encoder", "an encoder-decoder"))
 HYBRID = Feature("a model with recurrent layers")
-CLASSIFIES = Feature("classification and reward")
+CLASSIFIES = Feature("classification, reranking and reward")
 NO_CLASSIFIER = Feature("a model without a class for sequence classification")
+TAGS = Feature("token_classification")
+NO_TOKEN_CLASSIFIER = Feature("a model without a class for token classification")
+SPEECH_TASK, DEAF_TASK = Feature("speech_recognition"), Feature("any task but speech_recognition")
+WHISPER, NOT_WHISPER = Feature("a Whisper model"), Feature("any model but Whisper")
 DENSE = Feature("a model without experts")
 NO_TENSOR_PLAN = Feature("a model without `base_model_tp_plan`")
 TOWER_PER_IMAGE = Feature("a model that runs its vision tower once for each image")
@@ -181,6 +185,8 @@ ALL_REDUCE_FETCH = Feature('"stage3_use_all_reduce_for_fetch_params" in a DeepSp
 _ZERO_3_INSTEAD, _KEEP_ONE = "Drop it, or use --strategy zero3.", "Keep one of the two."
 _ONE_DEVICE = "Drop --sequence_parallel. --activation_offloading and --tiled_mlp make room for long rows on one device."
 EXCLUSIONS = (
+    Exclusion(WHISPER, (DEAF_TASK,), "its encoder reads audio, and not text", "Drop --task, or use another model."),
+    Exclusion(SPEECH_TASK, (NOT_WHISPER,), "that task is built for Whisper's family", "Use openai/whisper-small, say."),
     Exclusion(
         DECODER_TASK,
         (ENCODER,),
@@ -200,6 +206,7 @@ EXCLUSIONS = (
         "Drop --task, or use a model such as T5.",
     ),
     Exclusion(CLASSIFIES, (NO_CLASSIFIER,), "transformers has no such head for it", "Use another model."),
+    Exclusion(TAGS, (NO_TOKEN_CLASSIFIER,), "transformers has no such head for it", "Use another model."),
     Exclusion(IMAGES, (TEXT_TASK,), "that task reads text only", "Use a decoder, with --task causal_lm or dpo."),
     Exclusion(
         SPLIT_ROWS, (UNSPLIT_TASK,), "a row of that task cannot be learnt in pieces", "Use --long_rows cut or drop."

@@ -17,7 +17,7 @@ import datasets
 import pyarrow
 from filelock import FileLock
 
-from ds_toolkit.data import images
+from ds_toolkit.data import media
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.workers import SCHEMA, Encode, EncodedChunk, Skipped, chunks_of, encode_alone, encode_together
 from ds_toolkit.distributed.world import World
@@ -64,14 +64,15 @@ def encoded(
     def build(chunks: Iterator[EncodedChunk]) -> Skipped:
         if path.exists():
             notify(
-                f"The cached tokens of {source.name} are damaged, or an image has changed, so it is tokenised again."
+                f"The cached tokens of {source.name} are damaged, or an image or a clip has changed, so it is "
+                "tokenised again."
             )
         try:
             skipped, left_out = _write(partial, chunks)
             if source.digest() != digest:
                 raise UserError(f"{source.name} changed while it was read. Start again once it is complete.")
             write_json(
-                metadata_path, {"skipped": asdict(skipped), "images_left_out": left_out, "checksum": checksum(partial)}
+                metadata_path, {"skipped": asdict(skipped), "files_left_out": left_out, "checksum": checksum(partial)}
             )
             partial.replace(path)
         finally:
@@ -131,20 +132,20 @@ def _skipped_if_valid(path: Path, metadata_path: Path) -> Skipped | None:
     """
     try:
         metadata = json.loads(metadata_path.read_bytes())
-        is_current = checksum(path) == metadata["checksum"] and images.are_unchanged(path, metadata["images_left_out"])
+        is_current = checksum(path) == metadata["checksum"] and media.are_unchanged(path, metadata["files_left_out"])
         return Skipped(**metadata["skipped"]) if is_current else None
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
 
 def _write(path: Path, chunks: Iterator[EncodedChunk]) -> tuple[Skipped, dict[str, str]]:
-    """Write tokenised chunks to the Arrow file `path`. Return their bad rows' summary and their `images_left_out`."""
+    """Write tokenised chunks to the Arrow file `path`. Return their bad rows' summary and their `files_left_out`."""
     skipped, left_out = Skipped(), dict[str, str]()
     with path.open("wb") as file:
         with pyarrow.ipc.new_stream(file, SCHEMA) as writer:
             for chunk in chunks:
                 skipped.add(chunk.bad)
-                left_out |= chunk.images_left_out
+                left_out |= chunk.files_left_out
                 if chunk.rows.num_rows:
                     writer.write_batch(chunk.rows)
         file.flush()

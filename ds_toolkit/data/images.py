@@ -4,30 +4,24 @@ A tokenised row stores the path of each image, never its pixels.
 """
 
 import io
-import os
-import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypedDict
 
 import pyarrow
-import xxhash
 from PIL import Image, ImageOps
 
 from ds_toolkit.data.checksums import signed_checksum
 from ds_toolkit.data.fields import BadRowError
+from ds_toolkit.data.media import recorded_stamp, stamp_of
 from ds_toolkit.errors import UserError, explaining_os_errors, first_line
-from ds_toolkit.utils.cache_folder import cache_folder
 
 # Pillow reads more formats, but it runs external programs for some of them.
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm")
 # Pillow's default limit, above which it suspects a decompression bomb.
 MOST_PIXELS = 89_478_485
-_recorded_stamps: ContextVar[dict[str, str] | None] = ContextVar("recorded", default=None)
 
 
 class RowImage(TypedDict):
@@ -73,26 +67,9 @@ def within(images: list[RowImage], start: int, end: int) -> list[RowImage]:
     return moved([image for image in images if start <= image["start"] and image["end"] <= end], -start)
 
 
-@contextmanager
-def recording_stamps() -> Iterator[dict[str, str]]:
-    """Record which image files `inspect_image` opens within this block, whether they are valid or not.
-
-    The yielded dict maps each file's path to its stamp: a string with the file's size and modification times.
-    """
-    token = _recorded_stamps.set(stamps := dict[str, str]())
-    try:
-        yield stamps
-    finally:
-        _recorded_stamps.reset(token)
-
-
 def inspect_image(path: str, max_pixels: int | None) -> RowImage:
     """Decode an image file completely, so that a bad file is found before training, and return its `RowImage`."""
-    stamp = _stamp(path)
-    if (recorded := _recorded_stamps.get()) is not None:
-        # A missing file may be restored under either Unicode form of its name, so record both forms.
-        spellings = [] if stamp else [unicodedata.normalize(form, path) for form in ("NFC", "NFD")]
-        recorded |= {spelling: _stamp(spelling) for spelling in spellings} | {path: stamp}
+    stamp = recorded_stamp(path)
     try:
         if not Path(path).is_file():
             raise BadRowError(f"there is no image {path}. Correct its path, or give --image_folder")
@@ -134,7 +111,7 @@ def require_unchanged(images: Iterable[RowImage]) -> None:
     modification times have changed.
     """
     for image in images:
-        if _stamp(image["path"]) != image["stamp"]:
+        if stamp_of(image["path"]) != image["stamp"]:
             pixels_of(image)
 
 
@@ -150,41 +127,3 @@ def _decoded(data: bytes) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
-
-
-def _stamp(path: str) -> str:
-    """Return a file's size and modification times as one string, or an empty string if the file is missing."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return ""
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
-def cache_image(data: bytes) -> str:
-    """Write an image that a dataset stores as bytes to a cache file, and return the file's path.
-
-    The image is needed again when its batch is built. Fetching it from the dataset then would be slow, because a
-    dataset's rows are read only in order.
-    """
-    name = xxhash.xxh3_128_hexdigest(data)
-    path = cache_folder("images") / name[:2] / name
-    if not (path.exists() and path.read_bytes() == data):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Several workers may write the same image at once, so each writes to a temporary file of its own.
-        (partial := path.with_suffix(f".{os.getpid()}")).write_bytes(data)
-        partial.replace(path)
-    return str(path)
-
-
-def are_unchanged(table: Path, left_out: Mapping[str, str]) -> bool:
-    """Return whether the image files of a cached table of rows are unchanged since the table was written.
-
-    A file counts as unchanged if its size and modification times are the same. `left_out` adds images that are not in
-    the table, such as those of bad rows. It maps each path to the file's earlier size and times.
-    """
-    for batch in pyarrow.ipc.open_stream(pyarrow.memory_map(str(table))):
-        paths, stamps = (batch["images"].values.field(name).to_pylist() for name in ("path", "stamp"))
-        if not all(_stamp(path) == stamp for path, stamp in zip(paths, stamps, strict=True)):
-            return False
-    return all(_stamp(path) == stamp for path, stamp in left_out.items())

@@ -129,6 +129,12 @@ def _are_class_numbers(names: tuple[str, ...], declared: tuple[str, ...]) -> boo
     return numbers <= {*map(str, range(len(declared)))} and not numbers <= {*map(_name, declared)}
 
 
+def is_positive(name: str) -> bool | None:
+    """Return True for a label such as "yes" or "relevant", False for its opposite, and None for any other label."""
+    pairs = (*_NO_AND_YES, *((negation + "relevant", "relevant") for negation in _NEGATIONS))
+    return next((name.strip().casefold() == pair[1] for pair in pairs if name.strip().casefold() in pair), None)
+
+
 def as_negative_and_positive(names: Sequence[str]) -> tuple[str, str] | None:
     """Order the names of two classes as (negative, positive), such as ("no", "yes").
 

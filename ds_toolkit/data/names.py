@@ -58,6 +58,18 @@ LABELS = (
 )
 SCORES = ("score", "similarity", "similarity_score", "relatedness_score", "rating")
 
+# For rerankers. A candidate column holds one text or a list of texts, and a relevance column has a value for each.
+QUERIES = ("query", "question", "anchor")
+POSITIVES = ("positive", "positives", "pos", "positive_passages")
+CANDIDATES = ("passage", "document", "doc", "passages", "documents", "docs", "candidates")
+RELEVANCES = ("label", "labels", "relevance", "score", "scores")
+# For token classification: words with a tag for each, or a text with a list of spans.
+WORDS, TAGS = ("tokens", "words"), ("ner_tags", "ner", "tags", "labels", "label", "pos_tags", "upos")
+SPANS = ("entities", "spans", "labels", "label", "ents")
+# For speech recognition, in order of precedence. Common Voice has `path` and `sentence`, and NeMo `audio_filepath`.
+CLIPS = ("audio", "audio_filepath", "audio_path", "audio_file", "file_name", "file", "path", "wav")
+TRANSCRIPTS = ("text", "sentence", "transcription", "transcript")
+
 # Every column name that helps to recognise a header line or a row.
 KNOWN = frozenset().union(
     *SOURCE_TARGET_PAIRS,
@@ -71,6 +83,7 @@ KNOWN = frozenset().union(
     SCORES,
     ANY_SIDE,
     VERDICTS,
+    (*WORDS, "ner_tags", "entities", "audio", "audio_filepath", "transcription", "transcript"),
     ("prompt_messages", "prompt_ids", "completion_ids", "chosen_ids", "rejected_ids"),
     ("instruction", "system", "translation", "input_ids", "attention_mask", "id", "idx"),
 )

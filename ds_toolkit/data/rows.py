@@ -16,6 +16,7 @@ from datasets.fingerprint import Hasher
 from numpy.typing import NDArray
 
 from ds_toolkit.compat.arrow import column_of
+from ds_toolkit.data.audio import Clip
 from ds_toolkit.data.cache import encoded
 from ds_toolkit.data.examples import Example, RowSchema
 from ds_toolkit.data.fields import Fields, plain_name
@@ -46,6 +47,7 @@ class Row(TypedDict):
     # whole chat or the chosen answer.
     branches: NotRequired[list[int]]
     images: NotRequired[list[RowImage]]
+    clips: NotRequired[list[Clip]]
     # The number of input tokens of the model (or of its encoder), and the number of decoder tokens of an
     # encoder-decoder.
     source_size: int
@@ -57,7 +59,7 @@ class Row(TypedDict):
     # A checksum of the tokens and labels, by which the reference model's values for this row are looked up.
     checksum: NotRequired[int]
     # For a prompt to sample from, `Prompted.record`. For an embedding model, JSON with any details in which the row
-    # differs from a plain triplet of anchor, positive and negative.
+    # differs from a plain triplet of anchor, positive and negative. Any other task may keep its own JSON here.
     record: NotRequired[str | None]
     # The number of leading `input_ids` that form the prompt for generation, and the text that the model should
     # generate.
@@ -220,7 +222,7 @@ class Rows:
         return int(sizes[:, 0].max()), int(sizes[:, 1].max())
 
     def digest(self) -> str:
-        """Return a checksum of the training content only: tokens, labels, scores, images and source weights.
+        """Return a checksum of the training content only: tokens, labels, scores, media and source weights.
 
         Unlike `fingerprint`, it stays the same when a file is moved or the toolkit is upgraded.
         """
@@ -237,8 +239,9 @@ class Rows:
                     extras.append(xxhash.xxh3_128_digest(extra.to_numpy().tobytes()))
             for (column, part), digest in parts.items():
                 digest.update(getattr(batch[column].combine_chunks(), part)().to_numpy().astype("<i4", copy=False))
-        # For rows without images, this adds no bytes to the digest.
+        # For rows without images or clips, these add no bytes to the digest.
         extras.append(self.sequences.images.checksums.tobytes())
+        extras.append(column_of(self.table, "clips").combine_chunks().flatten().field("checksum").to_numpy().tobytes())
         if any(part.passes != 1 for part in self.each_source):
             extras.append(repr([(len(part), part.passes) for part in self.each_source]).encode())
         return xxhash.xxh3_128_hexdigest(b"".join([*(digest.digest() for digest in parts.values()), *extras]))

@@ -7,7 +7,7 @@ cannot change those decisions. A long file's summary is cached, because making i
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import groupby, islice
@@ -51,6 +51,13 @@ _surveys: WeakKeyDictionary[Callable[[], Iterator[Record]], Survey] = WeakKeyDic
 def nonempty_files(source: Source) -> list[Source]:
     """Return the files of a data source that have at least one row, or just `[source]` if there are no such files."""
     return [file for file in source.parts if next(file.scan(), None)] or [source]
+
+
+def typical_rows(splits: Mapping[str, Source]) -> list[Fields]:
+    """Return a typical row, with normalised column names, of each file of the split that decides a run's task."""
+    rows = splits.get("train") or splits.get("validation") or splits.get("test")
+    surveys = map(survey_of, nonempty_files(rows) if rows else [])
+    return [{plain_name(str(name)): value for name, value in survey.fields.items()} for survey in surveys]
 
 
 def typical_record(source: Source) -> Record:

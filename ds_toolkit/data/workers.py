@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import pyarrow
 
-from ds_toolkit.data import images
+from ds_toolkit.data import audio, images, media
 from ds_toolkit.data.checksums import signed_checksum
 from ds_toolkit.data.fields import BadRowError, Fields
 from ds_toolkit.data.records import Record
@@ -32,13 +32,13 @@ SCHEMA = pyarrow.schema(
     | dict.fromkeys(("source_size", "target_size", "items", "learnt", "prompt_size", "tokens_cut"), pyarrow.int32())
     | dict.fromkeys(("reference", "remark", "system", "lost", "unknown"), pyarrow.string())
     | {"score": pyarrow.float64()}
-    | {"checksum": pyarrow.int64(), "record": pyarrow.large_string(), "images": images.COLUMN}
+    | {"checksum": pyarrow.int64(), "record": pyarrow.large_string(), "images": images.COLUMN, "clips": audio.COLUMN}
     # The origin of the row: its line or row number for messages, its record's index in the source, and that record's
     # checksum.
     | {"place": pyarrow.string(), "number": pyarrow.int64(), "raw": pyarrow.int64()}
 )
 # The values of the columns that an encoder may leave out.
-_DEFAULTS: Fields = {"segments": [], "branches": [], "images": [], "tokens_cut": 0, "checksum": 0}
+_DEFAULTS: Fields = {"segments": [], "branches": [], "images": [], "clips": [], "tokens_cut": 0, "checksum": 0}
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 1000, 2**20
 _PROBLEMS_REPORTED = 3
 # Set in each forked worker. A worker inherits this function through the fork, so it need not be picklable.
@@ -49,9 +49,8 @@ class EncodedChunk(NamedTuple):
     rows: pyarrow.RecordBatch
     # The records that gave no row, each with its problem.
     bad: list[Record]
-    # The images that were opened but are in no row, because their row was bad or truncated. This maps each image's path
-    # to its file size and modification times.
-    images_left_out: dict[str, str]
+    # The stamps of the images and clips that were opened but are in no row, because their row was bad or truncated.
+    files_left_out: dict[str, str]
 
 
 @dataclass
@@ -87,7 +86,7 @@ def chunks_of(records: Iterable[tuple[int, Record]], characters: int = _CHUNK_CH
 
 def _encode_chunk(encode: Encode, chunk: Chunk) -> EncodedChunk:
     rows, bad = [], []
-    with images.recording_stamps() as stamps:
+    with media.recording_stamps() as stamps:
         for number, record in chunk:
             try:
                 if record.problem:
@@ -97,7 +96,7 @@ def _encode_chunk(encode: Encode, chunk: Chunk) -> EncodedChunk:
                 rows += [_DEFAULTS | {"learnt": row["items"]} | row | origin for row in encode(record.fields)]
             except BadRowError as problem:
                 bad.append(Record(record.place, {}, str(problem)))
-    kept = {image["path"] for row in rows for image in row["images"]}
+    kept = {file["path"] for row in rows for column in media.COLUMNS for file in row[column]}
     left_out = {file: stamps[file] for file in stamps.keys() - kept}
     return EncodedChunk(pyarrow.RecordBatch.from_pylist(rows, SCHEMA), bad, left_out)
 

@@ -1,6 +1,7 @@
 """Defines `Scorer`, which scores any selection of rows cheaply, as a bootstrap needs."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,18 @@ def mean_scorer(values: Mapping[str, NDArray[np.float64]]) -> Scorer:
     def score(indices: Indices) -> dict[str, float]:
         chosen = {name: column[indices] for name, column in values.items()}
         return {name: float(np.nanmean(column)) for name, column in chosen.items() if not np.isnan(column).all()}
+
+    return score
+
+
+def ratio_scorer(counts: Mapping[str, tuple[NDArray[Any], NDArray[Any]]]) -> Scorer:
+    """Return a scorer that divides the sum of one value of each row by the sum of another, unless that sum is 0."""
+
+    def score(indices: Indices) -> dict[str, float]:
+        sums = {
+            name: (float(above[indices].sum()), float(below[indices].sum())) for name, (above, below) in counts.items()
+        }
+        return {name: above / below for name, (above, below) in sums.items() if below}
 
     return score
 

@@ -1,5 +1,6 @@
 """The kinds of output head that a model can have. Tasks with different objectives can share a head."""
 
+from collections.abc import Sequence
 from enum import Enum
 from typing import Any
 
@@ -9,7 +10,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ds_toolkit.compat.transformers.private import model_classes
 
-REWARD_LABEL = "reward"
+# The name of the only label of a reward model, and of a reranker, that this toolkit has trained.
+REWARD_LABEL, RELEVANCE_LABEL = "reward", "relevance"
 
 
 class Head(Enum):
@@ -18,6 +20,9 @@ class Head(Enum):
     CAUSAL_LM = "AutoModelForCausalLM", "CAUSAL_LM"
     SEQ2SEQ_LM = "AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"
     CLASSIFIER = "AutoModelForSequenceClassification", "SEQ_CLS"
+    TOKEN_CLASSIFIER = "AutoModelForTokenClassification", "TOKEN_CLS"
+    # PEFT has no task type for speech: its wrapper for encoder-decoders would pass `input_ids`.
+    SPEECH = "AutoModelForSpeechSeq2Seq", None
     # The model's body alone, which outputs its last hidden states.
     NONE = "AutoModel", None
 
@@ -26,7 +31,23 @@ class Head(Enum):
 
     @property
     def generates(self) -> bool:
+        """Whether the model continues or answers a text."""
         return self in (Head.CAUSAL_LM, Head.SEQ2SEQ_LM)
+
+    @property
+    def writes_text(self) -> bool:
+        """Whether the model outputs text, whatever its input is. Such a model has a generation config."""
+        return self.generates or self is Head.SPEECH
+
+    @property
+    def has_target_stack(self) -> bool:
+        """Whether a row's target passes through blocks of its own: an encoder-decoder's decoder."""
+        return self in (Head.SEQ2SEQ_LM, Head.SPEECH)
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether the last layer has one output for each label in the model's config."""
+        return self in _LABEL_HEADS.values()
 
     def auto_class(self, config: PreTrainedConfig) -> Any:
         if self is Head.NONE and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
@@ -43,11 +64,19 @@ class Head(Enum):
 
         A model with remote code is assumed to have every head.
         """
+        if self is Head.SPEECH:
+            return language_head(config) is self
         return type(config) in model_classes(self.auto_class(config)) or bool(getattr(config, "auto_map", None))
 
 
+# The heads that have labels, by the ending of their classes' names.
+_LABEL_HEADS = {"ForSequenceClassification": Head.CLASSIFIER, "ForTokenClassification": Head.TOKEN_CLASSIFIER}
+
+
 def language_head(config: PreTrainedConfig) -> Head:
-    """Return the head with which this architecture generates text."""
+    """Return the head with which this architecture writes text."""
+    if config.model_type == "whisper":
+        return Head.SPEECH
     return Head.SEQ2SEQ_LM if config.is_encoder_decoder else Head.CAUSAL_LM
 
 
@@ -56,14 +85,25 @@ def is_reward_model(config: Any) -> bool:
     return bool(config.id2label == {0: REWARD_LABEL})
 
 
+def is_reranker(config: Any) -> bool:
+    """Whether the config belongs to a reranker that this toolkit trained."""
+    return bool(config.id2label == {0: RELEVANCE_LABEL} and not config.problem_type)
+
+
+def label_head(class_names: Sequence[str] | None) -> Head | None:
+    """Return the head with labels that one of these model classes has, such as a config's `architectures`, or None."""
+    return next((head for name in class_names or () for end, head in _LABEL_HEADS.items() if name.endswith(end)), None)
+
+
 def is_classifier(config: PreTrainedConfig) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+    """Whether the config is that of a classifier of texts or of tokens."""
+    return label_head(config.architectures) is not None
 
 
 def head_of(model: PreTrainedModel) -> Head | None:
     """Return a loaded model's head, or None for an unsupported kind, such as a masked language model's head."""
-    if type(model).__name__.endswith("ForSequenceClassification"):
-        return Head.CLASSIFIER
+    if head := label_head([type(model).__name__]):
+        return head
     if model.can_generate():
         return language_head(model.config)
     return Head.NONE if model.base_model is model or "Encoder" in type(model).__name__ else None

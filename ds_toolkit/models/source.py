@@ -14,7 +14,7 @@ from ds_toolkit.compat.transformers.processors import load_processor
 from ds_toolkit.config.exclusions import ALL_WEIGHTS, FOUR_BITS, refuse_conflicts
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, first_line, suggestion
-from ds_toolkit.models.heads import Head, is_classifier, language_head
+from ds_toolkit.models.heads import Head, is_classifier, label_head, language_head
 from ds_toolkit.models.inspect.noise import is_noise_rate
 from ds_toolkit.models.quantisation import RECORD, Quantisation, is_4bit
 from ds_toolkit.models.stored import cross_encoder
@@ -22,6 +22,7 @@ from ds_toolkit.models.stored.adapter_base import hub_revision, require_same_bas
 from ds_toolkit.models.stored.files import commit_of, fetch_optional_files, find_file, read_model_json
 from ds_toolkit.models.stored.inputs import StoredInputs
 from ds_toolkit.models.stored.sentence import SentenceRecipe
+from ds_toolkit.models.stored.speech import SpeechRecipe
 from ds_toolkit.utils.files import open_text, require_file
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "*.model")
@@ -66,6 +67,8 @@ class ModelSource:
     name: str | None = None
     # The hub commit of the weights. For an adapter object that the user passed in, its recorded base revision.
     revision: str | None = None
+    # Only for Whisper: how it hears audio, and the tokens that start a transcript.
+    speech: SpeechRecipe | None = None
 
     @property
     def auto_class(self) -> Any:
@@ -173,13 +176,17 @@ def open_model(settings: Settings, with_tokenizer: bool = True) -> ModelSource:
     weights = None if settings.config_name else base or name
     # An adapter records its base's path, which must be valid from any working directory.
     weights = str(Path(weights).resolve()) if weights and Path(weights).exists() else weights
-    head = Head.CLASSIFIER if is_classifier(config) else Head.NONE if sentence else language_head(config)
+    head = label_head(config.architectures) or (Head.NONE if sentence else language_head(config))
     source = ModelSource(
         weights, name if base else None, config, tokenizer, head, sentence, name=name, revision=revision
     )
     if head is Head.CLASSIFIER and weights:
         with loading("model", name):
             cross_encoder.take_settings(name, own_revision, config, tokenizer)
+    if head is Head.SPEECH:
+        own_files = [(name, None)] if base else []
+        with loading("model", name):
+            source = replace(source, speech=SpeechRecipe.stored_in([*own_files, (base or name, revision)], config))
     if source.takes_images:
         with loading("tokenizer", name):
             source = replace(

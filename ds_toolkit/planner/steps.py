@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from ds_toolkit.batching.schedule import Layout
 from ds_toolkit.batching.steps import MicroBatch, plan_step
-from ds_toolkit.models.heads import Head
 from ds_toolkit.planner.tracing.shapes import Shape, shape_of
 from ds_toolkit.tokenize.images import BLANK_SIZE
 from ds_toolkit.train.job import SAMPLED_STEPS, Job
@@ -53,7 +52,7 @@ class SampledSteps:
 
     def shape(self, sizes: list[tuple[int, int]], items: int, is_packed: bool, shared: Sequence[int] = ()) -> Shape:
         shape = shape_of(sizes, items, is_packed, shared)
-        if self.job.source.head is not Head.SEQ2SEQ_LM:
+        if not self.job.source.head.has_target_stack:
             # Only an encoder-decoder has a second stack of blocks for the targets. In other models, the target's tokens
             # pass through the same blocks as the source's, so they are added to the source.
             source, square = shape.source + shape.target, shape.square + shape.target_square

@@ -12,7 +12,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from ds_toolkit.checkpoints.local_paths import is_hub_name, is_local_path
-from ds_toolkit.models.heads import Head, is_reward_model
+from ds_toolkit.models.heads import Head, is_reranker, is_reward_model
 from ds_toolkit.models.quantisation import RECORDED
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tokenize.prompt_format import PromptFormat
@@ -23,7 +23,14 @@ _EXPORT_FIRST = "# First: ds-toolkit export THIS_FOLDER --output_dir merged"
 _PIPELINES = {
     Head.CAUSAL_LM: "text-generation",
     Head.CLASSIFIER: "text-classification",
+    Head.TOKEN_CLASSIFIER: "token-classification",
+    Head.SPEECH: "automatic-speech-recognition",
     Head.NONE: "sentence-similarity",
+}
+# The arguments of the pipeline that a card shows for a model with one of these heads, and those of its call.
+_PIPELINE_CALLS = {
+    Head.TOKEN_CLASSIFIER: (', aggregation_strategy="first"', '"Your text"'),
+    Head.SPEECH: ("", '"clip.wav"'),
 }
 
 
@@ -33,7 +40,7 @@ def metadata(source: ModelSource, base: str | None, dataset: str | None, is_adap
         base_model=base if base and is_hub_name(base) else None,
         datasets=[dataset] if dataset and is_hub_name(dataset) else None,
         library_name="peft" if is_adapter else "sentence-transformers" if source.sentence else "transformers",
-        pipeline_tag=_PIPELINES.get(source.head),
+        pipeline_tag="text-ranking" if is_reranker(source.config) else _PIPELINES.get(source.head),
         tags=["ds_toolkit", "generated_from_trainer"],
     )
     return f"---\n{data.to_yaml()}\n---"
@@ -54,6 +61,21 @@ def usage(source: ModelSource, name: str, is_adapter: bool = False, needs_export
             "",
             f"model = SentenceTransformer({folder})",
             'print(model.encode(["Your text"]))',
+        ]
+    elif source.head in _PIPELINE_CALLS:
+        options, example = _PIPELINE_CALLS[source.head]
+        lines += [
+            "from transformers import pipeline",
+            "",
+            f'model = pipeline("{_PIPELINES[source.head]}", model={folder}{options})',
+            f"print(model({example}))",
+        ]
+    elif is_reranker(source.config):
+        lines += [
+            "from sentence_transformers import CrossEncoder",
+            "",
+            f"model = CrossEncoder({folder})",
+            'print(model.rank("Your query", ["One text", "Another text"]))',
         ]
     else:
         lines += _loading(source, folder, is_adapter)

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from ds_toolkit.data.rows import Rows
-from ds_toolkit.models.heads import Head
 from ds_toolkit.report import overview
 from ds_toolkit.report.records import data_record
 from ds_toolkit.report.screen import Screen
@@ -30,7 +29,7 @@ def dry_run(job: Job, screen: Screen) -> dict[str, Any]:
             facts["tokens"] += f"; {figures['learnt_tokens']:,} are learnt"
         limits = [
             task.encoder.max_length,
-            *([task.encoder.max_target_length] if job.source.head is Head.SEQ2SEQ_LM else []),
+            *([task.encoder.max_target_length] if job.source.head.has_target_stack else []),
         ]
         limit = " + ".join(str(length) if length < NO_LIMIT else "any number of" for length in limits)
         facts["cut"] = (

@@ -29,6 +29,8 @@ def _positions(task: Task) -> int:
 
 
 def _remedy(rows: Rows, task: Task) -> str:
+    if remedy := task.encoder.length_remedy():
+        return remedy
     if task.encoder.past_positions(rows).any():
         ways = "split" if task.splits_rows else "cut"
         return f"The model has {_positions(task):,} positions. To learn a part of each, use --long_rows {ways}"

@@ -76,7 +76,7 @@ def load_splits(sources: Sources, task: Task, resumes: bool = False, world: Worl
     rows = {split: _tokenised(parts, split, task, world) for split, parts in sources.items()}
     if "train" in rows and task.settings.validation_split:
         # This comes before long rows are dropped, so that the held-out rows depend on the seed alone.
-        rows["train"], rows["validation"] = _hold_out(rows["train"], task.settings)
+        rows["train"], rows["validation"] = _hold_out(rows["train"], task)
     for split, split_rows in rows.items():
         task.encoder.review(split_rows, split)
         if split != "test" and not resumes:
@@ -154,14 +154,16 @@ def _taken(settings: Settings, limit: int | None, records: int) -> str | None:
     return f"the first {limit:,} (for a sample, add --sample_rows random)"
 
 
-def _hold_out(rows: Rows, settings: Settings) -> tuple[Rows, Rows]:
+def _hold_out(rows: Rows, task: Task) -> tuple[Rows, Rows]:
     """Split the rows at random, and return the training rows and the validation rows.
 
-    If a long document was split into several rows, all of those rows go to the same side.
+    If a long document was split into several rows, all of those rows go to the same side. So do the rows that
+    the task groups, such as a reranker's pairs with one query.
     """
+    settings, groups = task.settings, task.encoder.groups_of(rows)
     starts = [np.diff(part.column("number"), prepend=-1) > 0 for part in rows.each_source]
-    record_of = np.concatenate(starts).cumsum() - 1
-    total, size = int(record_of[-1]) + 1, settings.validation_split
+    record_of = np.concatenate(starts).cumsum() - 1 if groups is None else np.unique(groups, return_inverse=True)[1]
+    total, size = int(record_of.max()) + 1, settings.validation_split
     count = max(1, round(size * total if size < 1 else size))
     if count >= total:
         raise UserError(f"--validation_split would hold out {count:,} of {words.counted(total, 'row')}. Lower it.")

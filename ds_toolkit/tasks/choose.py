@@ -16,7 +16,7 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head, is_reward_model
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.features import features_of
-from ds_toolkit.tasks.registry import task_class
+from ds_toolkit.tasks.registry import built_in_tasks, task_class
 from ds_toolkit.tasks.task import CustomMetrics, Task
 from ds_toolkit.tokenize.prompt_format import PromptFormat
 from ds_toolkit.utils.notices import notify
@@ -26,6 +26,8 @@ USUAL_TASKS = {
     Head.CAUSAL_LM: "causal_lm",
     Head.SEQ2SEQ_LM: "seq2seq",
     Head.CLASSIFIER: "classification",
+    Head.TOKEN_CLASSIFIER: "token_classification",
+    Head.SPEECH: "speech_recognition",
     Head.NONE: "embedding",
 }
 
@@ -46,7 +48,7 @@ def choose_task(
     task, config = task_class(chosen), source.config
     name, head, kind = task.name, task.head, config.model_type
     require_compatible(settings, features_of(task, source))
-    if source.adapter and head is not source.head and not (head is Head.CLASSIFIER and training):
+    if source.adapter and head is not source.head and not (head.has_labels and training):
         raise UserError(
             f"{source.adapter} is an adapter for {USUAL_TASKS[source.head]}, not {name}. `ds-toolkit export` it first."
         )
@@ -75,12 +77,14 @@ def implied_task(source: ModelSource, settings: Settings, splits: Mapping[str, S
 
     A teacher model implies distillation, and reward functions imply GRPO. Rows with a chosen and a rejected answer
     imply DPO for a causal language model, and the task "reward" for a classifier. A trained reward model that gets no
-    training data also implies "reward".
+    training data also implies "reward". Any other task may claim the run, in its method `recognises`.
     """
     if settings.value("teacher_model_name_or_path"):
         return "distillation"
     if settings.has_rewards:
         return "grpo"
+    if claiming := [name for name, task in built_in_tasks().items() if task.recognises(source, settings, splits)]:
+        return claiming[0]
     is_classifier = source.head is Head.CLASSIFIER
     # The test file counts only for a classifier, because a generating model merely answers that file's prompts.
     rows = splits.get("train") or splits.get("validation") or (splits.get("test") if is_classifier else None)

@@ -25,6 +25,9 @@ def features_of(task: type[Task], source: ModelSource) -> dict[exclusions.Featur
         exclusions.DECODER_TASK: task.head is Head.CAUSAL_LM or task.is_causal,
         exclusions.SEQ2SEQ: task.head is Head.SEQ2SEQ_LM,
         exclusions.CLASSIFIES: task.head is Head.CLASSIFIER,
+        exclusions.TAGS: task.head is Head.TOKEN_CLASSIFIER,
+        exclusions.SPEECH_TASK: task.head is Head.SPEECH,
+        exclusions.DEAF_TASK: task.head is not Head.SPEECH,
         exclusions.TEXT_TASK: not task.takes_images,
         exclusions.UNSPLIT_TASK: not task.splits_rows,
         exclusions.UNSTREAMED_TASK: not (task.splits_rows or task.head is Head.SEQ2SEQ_LM),
@@ -35,6 +38,9 @@ def features_of(task: type[Task], source: ModelSource) -> dict[exclusions.Featur
         exclusions.ENCODER: source.is_encoder,
         exclusions.ENCODER_DECODER: config.is_encoder_decoder,
         exclusions.NO_CLASSIFIER: not Head.CLASSIFIER.exists_for(config),
+        exclusions.NO_TOKEN_CLASSIFIER: not Head.TOKEN_CLASSIFIER.exists_for(config),
+        exclusions.WHISPER: Head.SPEECH.exists_for(config),
+        exclusions.NOT_WHISPER: not Head.SPEECH.exists_for(config),
         exclusions.HYBRID: _RECURRENT & set(getattr(config.get_text_config(), "layer_types", None) or ()),
     }
     found = {feature: f"the task {task.name}" for feature, is_on in of_task.items() if is_on}

@@ -89,6 +89,11 @@ class Task(Generic[B]):
         dataclass(frozen=True, eq=False)(cls)
 
     @classmethod
+    def recognises(cls, source: ModelSource, settings: Settings, splits: Mapping[str, Source]) -> bool:
+        """Whether the model, the flags and the rows of each split call for this built-in task, without --task."""
+        return False
+
+    @classmethod
     def build(cls, source: ModelSource, settings: Settings, training: Source | None) -> Self:
         """Create the task and its parts for the model that `source` describes.
 

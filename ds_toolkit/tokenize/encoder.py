@@ -111,6 +111,14 @@ class Encoder:
             return f"truncation to {self.max_length} tokens cuts off the whole answer. Raise --max_length."
         return "it has no answer tokens. Check its answers or labels."
 
+    def length_remedy(self) -> str | None:
+        """Return the advice on rows that are too long, if no flag could keep them. It has no full stop."""
+        return None
+
+    def groups_of(self, rows: Rows) -> NDArray[np.int64] | None:
+        """Return a number for each row, if --validation_split must keep the rows with the same number together."""
+        return None
+
     def past_positions(self, rows: Rows) -> NDArray[np.bool_]:
         """Return a mask of the rows that were truncated at the model's context length, rather than by a length flag.
 

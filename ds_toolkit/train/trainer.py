@@ -22,7 +22,7 @@ from ds_toolkit.compat.deepspeed.mixed_precision import allow_fp16_on_cpu
 from ds_toolkit.compat.deepspeed.zero3 import outside_training
 from ds_toolkit.compat.transformers.recomputation import offload_checkpoints, stop_backward_at_frozen_layers
 from ds_toolkit.compat.transformers.trainer import OpenTrainer
-from ds_toolkit.data.images import require_unchanged
+from ds_toolkit.data import audio, images
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.distributed import signals
 from ds_toolkit.errors import StoppedError
@@ -291,11 +291,14 @@ class StepTrainer(OpenTrainer):
     def assess(self, rows: Rows, generate: bool) -> tuple[dict[str, float], list[Any]]:
         """Return the scores and the predictions for any rows, without logging them."""
         job = self.job
-        if job.source.processor:
-            # Check first that no image file is missing or changed. If that error came inside a batch, other ranks could
-            # be stuck in a collective and unable to save.
-            images = rows.values("images")[job.world.rank :: job.world.size]
-            job.world.on_every_rank(lambda: require_unchanged(chain.from_iterable(images)))
+        if job.source.processor or job.source.speech:
+            # Check first that no image or clip is missing or changed. If that error came inside a batch, other ranks
+            # could be stuck in a collective and unable to save.
+            column, check = (
+                ("clips", audio.require_unchanged) if job.source.speech else ("images", images.require_unchanged)
+            )
+            files = rows.values(column)[job.world.rank :: job.world.size]
+            job.world.on_every_rank(lambda: check(chain.from_iterable(files)))
         self.reference.complete(job, [rows])
         with self.goodput.timing("evaluation"):
             return self.source.assess(self.evaluator, rows, generate, self.state)

@@ -50,7 +50,7 @@ def verify_fast_paths(job: Job, model: nn.Module) -> None:
     The result and the model are stored in `job.loaded`. The model must already be on its devices.
     """
     task, job.loaded.module, job.loaded.device = job.task, model, job.world.device
-    if task.generates:
+    if task.head.writes_text:
         task.encoder.adapt_generation(model.generation_config)
     if task.rewarded:
         for reward_model in task.rewarded.rewards.models:

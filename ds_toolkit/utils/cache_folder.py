@@ -9,5 +9,7 @@ from typing import Literal
 import datasets
 
 
-def cache_folder(kind: Literal["rows", "images", "traces", "references", "checksums", "checks", "downloads"]) -> Path:
+def cache_folder(
+    kind: Literal["rows", "images", "clips", "traces", "references", "checksums", "checks", "downloads"],
+) -> Path:
     return Path(datasets.config.HF_DATASETS_CACHE) / f"ds_toolkit-{kind}"

@@ -108,7 +108,9 @@ def test_matrix_products_in_bf16_keep_the_scores_precise(common, window, monkeyp
     for has_bf16 in (False, True):
         monkeypatch.setattr(attention, "cpu_has_bf16", lambda has_bf16=has_bf16: has_bf16)
         calls.append({type(call) for call in attention._calls(attention.Tree(*where, window, 0.2), states[1])})
-        found = with_gradients(packed_attention(*states, *where, window, 0.2, 0.0, None, False)[0], states)
+        # Autocast is on in a run without DeepSpeed, and must not round the products that need fp32.
+        with torch.autocast("cpu", torch.bfloat16):
+            found = with_gradients(packed_attention(*states, *where, window, 0.2, 0.0, None, False)[0], states)
         errors.append([reference.distance(own.float(), right) for own, right in zip(found, expected, strict=True)])
     assert calls[1] - calls[0] == {attention.ProductCall}
     # The fused kernel rounds each result once, and the products round it twice.

@@ -12,13 +12,17 @@ import torch
 import transformers
 from torch.nn.functional import cross_entropy
 
-from tests.support import episodes, grpo, half, preferences, reference, tiny, vision
+from tests.support import episodes, grpo, half, labelled, preferences, reference, speech, tiny, vision
 from tests.support.encoders import in_batch_loss, text_rows
 from tests.support.parity import strategy_flags
 from tests.support.ranks import read_json, read_lines, toolkit, write_lines
 
 _CLASSIFIER = transformers.AutoModelForSequenceClassification
 _CLASSES = ["maybe", "no", "yes"]
+_LOADERS = dict.fromkeys(("reward", "classification", "reranking"), _CLASSIFIER)
+_LOADERS["token_classification"] = transformers.AutoModelForTokenClassification
+_LOADERS["speech_recognition"] = transformers.AutoModelForSpeechSeq2Seq
+_WHOLE_ROWS = ("seq2seq", "classification", "embedding", "reranking", "token_classification", "speech_recognition")
 _RANK = 4
 _GRPO = {"beta": 0.3, "loss_type": "grpo"}
 _ON_ZERO = {"sequence": ("zero3", {"sequence_parallel": 2}), "experts": ("zero2", {"expert_parallel": 2})}
@@ -63,7 +67,7 @@ class Case:
         if combination.reading == "streamed":
             steps = math.ceil(len(self.rows) / self.flags["global_batch_size"]) * self.flags["num_train_epochs"]
             self.flags |= {"streaming": True, "max_steps": steps}
-        if combination.prefixes != "apart" or self.task not in ("seq2seq", "classification", "embedding"):
+        if combination.prefixes != "apart" or self.task not in _WHOLE_ROWS:
             self.flags["share_prefixes"] = combination.prefixes != "apart"
         if self.task in ("dpo", "kto", "orpo", "simpo"):
             self.flags["beta"] = preferences.BETA
@@ -85,7 +89,7 @@ class Case:
             if self.task == "on_policy":
                 transformers.GenerationConfig(eos_token_id=grpo.ENDS).save_pretrained(self.folder)
                 self.flags |= {"lmbda": 1, "max_completion_length": grpo.LENGTH}
-        elif self.task in ("reward", "classification") and not combination.reasons():
+        elif self.task in _LOADERS.keys() - {"speech_recognition"} and not combination.reasons():
             self._add_head()
 
     def _rows(self):
@@ -104,15 +108,23 @@ class Case:
             "on_policy": grpo.prompts,
             "episodes": partial(grpo.prompts, lengths=(1, 3), prefix=""),
             "classification": partial(text_rows, "text", label=_CLASSES),
+            "reranking": labelled.ranked_rows,
+            "token_classification": labelled.tagged_rows,
+            "speech_recognition": partial(speech.rows, self.scratch),
             "embedding": partial(text_rows, "anchor", "positive", "negative"),
         }
         return make.get(self.task, preferences.pairs)()
 
     def _add_head(self):
         """A new head has no stock value, so the run is given one."""
-        labels = {"num_labels": 1} if self.task == "reward" else {"id2label": dict(enumerate(_CLASSES))}
+        names = {"classification": _CLASSES, "token_classification": labelled.TAGS}.get(self.task, ["LABEL_0"])
+        config = transformers.AutoConfig.from_pretrained(
+            self.folder, pad_token_id=tiny.PAD, id2label=dict(enumerate(names))
+        )
+        if self.task == "token_classification":
+            config.classifier_dropout = 0.0
         torch.manual_seed(0)
-        _CLASSIFIER.from_pretrained(self.folder, pad_token_id=tiny.PAD, **labels).save_pretrained(self.folder)
+        self._loader().from_pretrained(self.folder, config=config).save_pretrained(self.folder)
 
     def layout(self, strategy):
         zero, more = _ON_ZERO.get(strategy, (strategy, {}))
@@ -122,7 +134,7 @@ class Case:
         config = transformers.AutoConfig.from_pretrained(self.folder)
         if self.task == "embedding":
             return transformers.AutoModelForTextEncoding if config.is_encoder_decoder else transformers.AutoModel
-        return _CLASSIFIER if self.task in ("reward", "classification") else tiny.auto_class(config)
+        return _LOADERS.get(self.task) or tiny.auto_class(config)
 
     def _base(self):
         if self.flags["load_in_4bit"]:
@@ -165,6 +177,9 @@ class Case:
             second = tiny.load(self.scratch / "teacher") if self.task == "distillation" else start
             return lambda rows: preferences.LOSSES[self.task](model, second, rows)[0]
         own = {"classification": classification, "embedding": embedding}
+        own["reranking"] = partial(labelled.ranking_loss, model, tokenizer)
+        own["token_classification"] = partial(labelled.tagging_loss, model, tokenizer)
+        own["speech_recognition"] = partial(speech.loss, self.folder, model)
         return own.get(self.task, partial(reference.mean_loss, model))
 
     def _saved(self):
@@ -174,7 +189,7 @@ class Case:
 
     def check_comparison(self):
         """`compare` scores the saved model on this layout as one plain process does, with a metric of the user's."""
-        has_plain_loss = self.task in ("causal_lm", "seq2seq", "classification", "reward", "dpo", "orpo", "simpo")
+        has_plain_loss = self.task in ("causal_lm", "seq2seq", "dpo", "orpo", "simpo", *_LOADERS)
         has_answers = self.task in ("causal_lm", "distillation", "seq2seq") and not self.has_images
         # In 4 bits and in half precision, the base is rounded otherwise than the reference's.
         is_exact = self.combination.precision == "fp32" and not self.flags["load_in_4bit"]

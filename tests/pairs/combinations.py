@@ -10,6 +10,7 @@ from ds_toolkit.config import exclusions as table
 _UNSTREAMED = {table.UNSTREAMED_TASK}
 _OF_DECODERS = {table.DECODER_TASK, table.TEXT_TASK} | _UNSTREAMED
 _NO_PLAN = {table.DENSE, table.NO_TENSOR_PLAN}
+_NO_HEADS = {table.NO_CLASSIFIER, table.NO_TOKEN_CLASSIFIER}
 _OFFLOAD_3 = {table.ZERO_3, table.OFFLOAD}
 # Each dimension's values, with their features in the table of what goes together.
 DIMENSIONS = {
@@ -24,6 +25,9 @@ DIMENSIONS = {
         **dict.fromkeys(("grpo", "episodes"), _OF_DECODERS | {table.GRPO}),
         "seq2seq": {table.SEQ2SEQ, table.WHOLE_ROWS, table.TEXT_TASK},
         "classification": {table.CLASSIFIES, table.WHOLE_ROWS, table.TEXT_TASK} | _UNSTREAMED,
+        "reranking": {table.CLASSIFIES, table.WHOLE_ROWS, table.TEXT_TASK} | _UNSTREAMED,
+        "token_classification": {table.TAGS, table.WHOLE_ROWS, table.TEXT_TASK} | _UNSTREAMED,
+        "speech_recognition": {table.SPEECH_TASK, table.WHOLE_ROWS, table.TEXT_TASK, table.OWN_PASS} | _UNSTREAMED,
         "embedding": {table.WHOLE_ROWS, table.TEXT_TASK, table.OWN_PASS} | _UNSTREAMED,
     },
     "strategy": {
@@ -42,12 +46,13 @@ DIMENSIONS = {
         "llama": {table.DECODER, table.DENSE},
         "gpt2": {table.DECODER} | _NO_PLAN,
         "mixtral": {table.DECODER},
-        "lfm2": {table.DECODER, table.DENSE, table.HYBRID, table.NO_CLASSIFIER},
+        "lfm2": {table.DECODER, table.DENSE, table.HYBRID} | _NO_HEADS,
         "qwen3_next": {table.DECODER, table.HYBRID, table.NO_TENSOR_PLAN},
         "gemma2": {table.DECODER, table.DENSE},
         "t5": {table.ENCODER_DECODER} | _NO_PLAN,
         "bert": {table.ENCODER} | _NO_PLAN,
-        "llava": {table.DECODER, table.IMAGES, table.NO_CLASSIFIER} | _NO_PLAN,
+        "llava": {table.DECODER, table.IMAGES} | _NO_HEADS | _NO_PLAN,
+        "whisper": {table.ENCODER_DECODER, table.WHISPER} | _NO_HEADS | _NO_PLAN,
     },
     "adapter": {"full": {table.ALL_WEIGHTS}, "lora": {table.LORA}, "dora": {table.LORA, table.DORA}},
     "weights": {"unquantised": set(), "4bit": {table.FOUR_BITS}},
@@ -88,6 +93,8 @@ class Combination(NamedTuple):
     def reasons(self):
         """Why the table refuses it, if it does."""
         features = set().union(*(values[each] for values, each in zip(DIMENSIONS.values(), self, strict=True)))
+        features |= {table.DEAF_TASK} if table.SPEECH_TASK not in features else set()
+        features |= {table.NOT_WHISPER} if table.WHISPER not in features else set()
         return [each.reason for each, _ in table.conflicts(features)]
 
     def pairs(self):

@@ -17,20 +17,13 @@ from ds_toolkit import Model
 from ds_toolkit.checkpoints.released_defaults import released_defaults
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, survey
-from ds_toolkit.data.records import Source
-from ds_toolkit.data.sources.readers import dataset_source, file_source, listed_source
+from ds_toolkit.data.sources.readers import dataset_source, file_source
 from ds_toolkit.data.tensors import columns_of_records
-from ds_toolkit.distributed.world import World
 from ds_toolkit.errors import UserError
-from ds_toolkit.models.load.build import build_model
 from ds_toolkit.models.source import open_model
-from ds_toolkit.setup.rows import load_splits
-from ds_toolkit.tasks.choose import choose_task
-from ds_toolkit.tasks.parts.loaded_model import LoadedModel
-from ds_toolkit.tasks.parts.objective import StepContext
-from ds_toolkit.utils import notices
 from tests.support import tiny
 from tests.support.encoders import in_batch_loss, listed_rows, text_rows
+from tests.support.in_process import Run
 from tests.support.ranks import read_json, read_lines, toolkit, write_lines
 
 CPU = torch.device("cpu")
@@ -38,41 +31,6 @@ CPU = torch.device("cpu")
 TEXTS = [" spaces around ", "Ab\n", "e\u0301", "long " * 40]
 PAIRS = [{"query": first, "positive": second} for first, second in zip(TEXTS, TEXTS[::-1], strict=True)]
 JUDGED = text_rows("query", "passage", count=6, label=[1, 0, 0])
-
-
-class Run:
-    """A task with its rows and its notices, in this process."""
-
-    def __init__(self, folder, rows, split="train", resumed=None, **flags):
-        settings = Settings.of({"model_name_or_path": str(folder), "do_train": split == "train"} | flags)
-        source = rows if isinstance(rows, Source) else listed_source("rows", rows)
-        with notices.held() as said:
-            model = replace(open_model(settings), resumed=resumed and str(resumed))
-            self.task = choose_task(model, settings, source if split == "train" else None)
-            self.table = load_splits({split: [source]}, self.task)[split]
-        self.said, self.rows = "\n".join(said), self.table.take(range(len(self.table)))
-        self.labels = [row["labels"] for row in self.rows]
-
-    def loaded(self):
-        return LoadedModel(build_model(self.task.source, self.task.settings, engine_keeps_masters=False).eval())
-
-    @torch.no_grad()
-    def predictions(self):
-        return self.task.predictor.predict(self.loaded(), self.rows, synced_gpus=False)
-
-    def embeddings(self):
-        return torch.cat([torch.from_numpy(each["embeddings"]) for each in self.predictions()])
-
-    def scores(self):
-        return self.task.score(self.predictions(), self.table)
-
-    def loss(self):
-        """That of all rows as one step, in two micro-batches."""
-        model, objective = self.loaded(), self.task.objective
-        batches = [self.task.collator(rows, model.batch_format) for rows in (self.rows[:2], self.rows[2:])]
-        batches = objective.prepare_step(model, batches, StepContext(World(CPU), self.table, None, torch.no_grad, None))
-        total = sum(objective.loss(model, model.module, batch, training=True).total for batch in batches)
-        return total.item() / len(self.rows)
 
 
 def assert_same(found, expected):
@@ -202,11 +160,13 @@ def test_a_reranker_keeps_its_head_and_ranks_as_the_run_does(classifier, tmp_pat
     )
     logits = Classifier.from_pretrained(folder)(**inputs).logits[:, 0]
     loss = binary_cross_entropy_with_logits(logits, torch.tensor([float(row["label"]) for row in JUDGED])).item()
-    run = Run(folder, JUDGED)
+    run = Run(folder, JUDGED, task="classification")
     assert "replaced" not in run.said and run.loss() == pytest.approx(loss, rel=1e-4)
-    assert Run(folder, JUDGED, "validation").scores()["loss"] == pytest.approx(loss, rel=1e-4)
+    assert Run(folder, JUDGED, "validation", task="classification").scores()["loss"] == pytest.approx(loss, rel=1e-4)
 
-    with Model(Classifier.from_pretrained(folder), source_prefix="find: ", verbose=False) as model:
+    with Model(
+        Classifier.from_pretrained(folder), task="classification", source_prefix="find: ", verbose=False
+    ) as model:
         model.fit(JUDGED, learning_rate=1e-3)
         model.save(tmp_path / "saved")
     passages = [row["passage"] for row in JUDGED]
@@ -222,7 +182,7 @@ def test_a_cross_encoder_brings_its_prompt_and_activation(classifier, tmp_path):
     model.save_pretrained(str(tmp_path / "stored"), create_model_card=False)
     run = Run(tmp_path / "stored", JUDGED)
     expected = model.predict([(row["query"], row["passage"]) for row in JUDGED])
-    assert_same([math.tanh(each[0]) for each in run.predictions()], expected)
+    assert_same([run.task.predictor.present(each)["prediction"] for each in run.predictions()], expected)
     assert run.task.source.config.sentence_transformers["activation_fn"].endswith("Tanh")
 
 
@@ -235,10 +195,10 @@ def test_a_published_reranker_is_trained_on(tmp_path):
     file = write_lines(tmp_path / "rows.jsonl", rows)
     values = {"train_file": file, "test_file": file, "do_predict": True, "max_steps": 2, "save_strategy": "no"}
     result = toolkit("train", model_name_or_path=name, output_dir=tmp_path / "out", **values).succeeded()
-    assert "replaced" not in result.out and read_json(tmp_path / "out" / "eval_results.json")["test_accuracy"] == 1
-    own = [line["probabilities"]["1"] for line in read_lines(tmp_path / "out" / "predictions.jsonl")]
-    ranked = CrossEncoder(str(tmp_path / "out")).rank(query, passages, activation_fn=torch.nn.Sigmoid())
-    assert {each["corpus_id"]: each["score"] for each in ranked} == pytest.approx(dict(enumerate(own)), abs=1e-5)
+    assert "replaced" not in result.out and read_json(tmp_path / "out" / "eval_results.json")["test_map"] == 1
+    own = [line["prediction"] for line in read_lines(tmp_path / "out" / "predictions.jsonl")]
+    ranked = CrossEncoder(str(tmp_path / "out")).rank(query, passages)
+    assert {each["corpus_id"]: each["score"] for each in ranked} == pytest.approx(dict(enumerate(own)), rel=1e-5)
 
 
 @pytest.mark.parametrize(

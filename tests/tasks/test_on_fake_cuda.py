@@ -29,7 +29,7 @@ from ds_toolkit.tasks.parts.objective import StepContext
 from ds_toolkit.tasks.registry import built_in_tasks
 from ds_toolkit.train.verification import verify_fast_paths
 from ds_toolkit.utils.hardware import CPU
-from tests.support import encoders, grpo, preferences, tiny, vision
+from tests.support import encoders, grpo, labelled, preferences, speech, tiny, vision
 from tests.support.fake_cuda import GPU, fake_gpu, gradients, move
 from tests.support.ranks import exhaustive, write_lines
 
@@ -51,6 +51,9 @@ CASES = {
     "embedding": ("bert", encoders.text_rows(*TEXTS, count=ROWS), {}),
     "embedding with scores": ("bert", encoders.text_rows(*TEXTS, count=ROWS, score=[0.1, 0.9]), {}),
     "embedding with classes": ("bert", encoders.text_rows(*TEXTS, count=ROWS, label=["a", "b"]), {}),
+    "reranking": ("bert", labelled.ranked_rows(ROWS), {}),
+    "token_classification": ("bert", labelled.tagged_rows(ROWS), {}),
+    "speech_recognition": ("whisper", None, {}),
     "dpo": ("llama", preferences.pairs(ROWS), {"sft_weight": 0.5}),
     "simpo": ("llama", preferences.pairs(ROWS), {}),
     "orpo": ("llama", preferences.pairs(ROWS), {}),
@@ -73,7 +76,7 @@ def job_of(model_folder, tmp_path):
             flags["teacher_model_name_or_path"] = flags["model_name_or_path"]
         if name == "grpo":
             flags["max_completion_length"] = GRPO_LENGTH
-        return verified_job(flags, rows, tmp_path)
+        return verified_job(flags, rows or speech.rows(tmp_path, ROWS), tmp_path)
 
     return make
 

@@ -62,6 +62,8 @@ def write_model_metadata(folder: Path, model: Any, source: ModelSource) -> None:
             found = (find_file(location, name) for location in (source.adapter, source.weights) if location)
             if path := next(filter(None, found), None):
                 shutil.copyfile(path, folder / name)
+    if source.speech:
+        source.speech.extractor.save_pretrained(folder)
     if source.processor:
         _write_processor(folder, source.processor)
 

@@ -1,9 +1,6 @@
 """Finds the images in a row of a data file, and attaches each image to the chat turn that it belongs to."""
 
-import base64
-import os
 import re
-import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import count, filterfalse
@@ -13,7 +10,8 @@ from typing import Any
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.examples import Chat, Example, Preference, RowSchema
 from ds_toolkit.data.fields import BadRowError, Fields, by_plain_name, is_blank, plain_name, structured
-from ds_toolkit.data.images import SUFFIXES, cache_image
+from ds_toolkit.data.images import SUFFIXES
+from ds_toolkit.data.media import URL, path_of
 from ds_toolkit.data.names import ANY_SIDE, CAPTIONS, IMAGES, PROMPTS, REPLIES, SOURCE_TARGET_PAIRS
 from ds_toolkit.data.schemas.chats import IMAGE, IMAGE_FILES, IMAGE_PARTS, holds_turns
 from ds_toolkit.errors import ToolkitError
@@ -27,7 +25,7 @@ _NEXT = "<image>"
 _PART, _NO_QUESTION = "\ue003{}\ue003", "\ue004"
 _MARKS = re.compile(f"{_NEXT}|{_PART.format('([0-9]+)')}")
 _PART_KEYS = ("image", "path", "url", "image_url", "value")
-_URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+
 _QUESTIONS = {*PROMPTS, *(source for source, _ in SOURCE_TARGET_PAIRS), "input_ids"} - {"text"}
 
 
@@ -45,7 +43,7 @@ def has_images(fields: Fields) -> bool:
 def _looks_like_image(value: Any) -> bool:
     if not isinstance(value, str):
         return isinstance(value, bytes | dict)
-    return value.strip().lower().endswith(SUFFIXES) or value.startswith("data:image/") or bool(_URL.match(value))
+    return value.strip().lower().endswith(SUFFIXES) or value.startswith("data:image/") or bool(URL.match(value))
 
 
 def text_only_schema(recognise: Callable[[Fields], RowSchema], fields: Fields) -> RowSchema:
@@ -91,7 +89,7 @@ def with_images(recognise: Callable[[Fields], RowSchema], fields: Fields, settin
             parts: list[Any] = []
             example, listed = schema.build(as_text(columns, parts)), [*_column_images(columns)]
             return _attach_images(
-                example, *([_path(image, folder) for image in found if image] for found in (listed, parts))
+                example, *([path_of(image, folder, "image") for image in found if image] for found in (listed, parts))
             )
 
         return replace(
@@ -137,30 +135,6 @@ def _with_marks(columns: Fields, parts: list[Any]) -> Fields:
         return [*map(in_turn, turns)] if isinstance(turns, list) else in_turn(turns)
 
     return {name: in_column(value) for name, value in columns.items()}
-
-
-def _path(value: Any, folder: Path) -> str:
-    """Return the file path of an image that is given as a path, as bytes, as a `data:` URL or as a `datasets` dict."""
-    if isinstance(value, dict):
-        value = value.get("bytes") or value.get("path") or value.get("url")
-    if isinstance(value, str) and value.startswith("data:"):
-        try:
-            value = base64.b64decode(value.partition(",")[2])
-        except ValueError:
-            raise BadRowError("an image's data: address is not in Base64. Write it again") from None
-    if isinstance(value, bytes):
-        return cache_image(value)
-    if not isinstance(value, str) or "\0" in value:
-        raise BadRowError(f"an image is {str(value)[:40]!r}. Give its path, or its bytes in Parquet")
-    if _URL.match(value := value.removeprefix("file://")):
-        raise BadRowError(
-            f"the image {value[:80]} is an address, and nothing is downloaded. Save it, and give its path"
-        )
-    # A CSV cell may have spaces around the path, and macOS stores an accent separately from its letter.
-    spellings = (value, *(unicodedata.normalize(form, value.strip()) for form in ("NFC", "NFD")))
-    return str(
-        next((folder / spelling for spelling in spellings if os.path.exists(folder / spelling)), folder / value.strip())
-    )
 
 
 def _attach_images(example: Example, listed: list[str], parts: list[str]) -> Example:

@@ -73,7 +73,7 @@ class Columns:
             if compares:
                 texts, positives = _compared_texts(fields, self.texts)
                 return Compared(texts, label, score, positives=positives, roles=roles)
-            texts = tuple(_text(fields.get(name), name) for name in self.texts)
+            texts = tuple(raw_text(fields.get(name), name) for name in self.texts)
             return Labelled(texts, label, score, None if texts else tokens_in(fields, has_labels=False))
 
         read = (*(self.texts or TOKEN_COLUMNS), self.label, self.score)
@@ -81,7 +81,7 @@ class Columns:
         return RowSchema((", ".join(self.texts) or "tokenised") + (f" -> {targets}" if targets else ""), build, read)
 
 
-def _text(value: object, column: str) -> str:
+def raw_text(value: object, column: str) -> str:
     """Validate a text and return it unchanged.
 
     It gets no Unicode normalisation, because the tokenizer gets raw text at inference too.
@@ -105,7 +105,7 @@ def _compared_texts(fields: Fields, columns: tuple[str, ...]) -> tuple[tuple[str
     The texts are in the order anchor, positives, negatives.
     """
     first, *later = columns
-    texts = [_text(fields.get(first), first)]
+    texts = [raw_text(fields.get(first), first)]
     positives = _listed(fields, later[0]) if later else None
     if positives == []:
         raise BadRowError(f"{later[0]!r} is an empty list. Give a text that matches, or remove the row")
@@ -114,7 +114,7 @@ def _compared_texts(fields: Fields, columns: tuple[str, ...]) -> tuple[tuple[str
         if members is None:
             # A row whose positives are a list may have no negatives.
             members = [] if positives and is_blank(fields.get(name)) else [fields.get(name)]
-        texts += [_text(member, name) for member in members]
+        texts += [raw_text(member, name) for member in members]
     return tuple(texts), len(positives) if positives else 1
 
 

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from ds_toolkit.data.audio import SUFFIXES as AUDIO_SUFFIXES
 from ds_toolkit.data.images import SUFFIXES as IMAGE_SUFFIXES
 from ds_toolkit.data.records import Reading
 from ds_toolkit.errors import UserError
@@ -17,6 +18,7 @@ FORMATS = {
     **dict.fromkeys((".tsv", ".tab"), "tsv"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".npy", ".npz"), "tokens"),
+    **dict.fromkeys((".conll", ".iob", ".iob2", ".bio"), "conll"),
     **dict.fromkeys((".txt", ".text"), "text"),
     **dict.fromkeys((".md", ".markdown"), "markdown"),
 }
@@ -88,8 +90,8 @@ def _candidate_files(folder: Path) -> list[Path]:
 
     found = [*filter(is_data, files)]
     suffixes = {_suffix(path).lower() for path in found}
-    if suffixes & {*IMAGE_SUFFIXES} and not suffixes & FORMATS.keys() - {".md"}:
-        # This is an image folder, whose rows are in its metadata file.
+    if suffixes & {*IMAGE_SUFFIXES, *AUDIO_SUFFIXES} and not suffixes & FORMATS.keys() - {".md"}:
+        # This is a folder of images or clips, whose rows are in its metadata file.
         found = [path for path in files if path.stem == "metadata"] or found
     return sorted(found, key=_natural_sort_key)
 

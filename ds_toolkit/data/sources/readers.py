@@ -15,7 +15,7 @@ from datasets.fingerprint import Hasher
 from ds_toolkit.compat.arrow import fingerprint_of
 from ds_toolkit.data.class_names import with_class_names
 from ds_toolkit.data.fields import plain_name
-from ds_toolkit.data.formats import binary, lines
+from ds_toolkit.data.formats import binary, conll, lines
 from ds_toolkit.data.formats.json_rows import numbered, read_json
 from ds_toolkit.data.formats.tables import Table
 from ds_toolkit.data.records import Reading, Record, Source
@@ -98,6 +98,8 @@ def _open(file: DataFile, texts: list[lines.TextFile], reading: Reading) -> Scan
         if file.target:
             lines.require_aligned(*texts)
         return partial(lines.read_lines, dict(zip(("source", "target"), texts, strict=False)))
+    if file.format == "conll" or (file.format in ("text", "tsv") and conll.holds_tags(text)):
+        return partial(conll.read_sentences, text)
     if file.format == "json" or (file.format == "text" and _holds_json(text)):
         return partial(read_json, text)
     table = Table.of(text, "," if file.format == "csv" else "\t")
@@ -164,11 +166,13 @@ def dataset_source(name: str, rows: datasets.Dataset, reading: Reading | None = 
 
 
 def _undecoded(rows: datasets.Dataset) -> datasets.Dataset:
-    """Turn off image decoding, so that the dataset yields each image as its stored bytes or path."""
+    """Turn off decoding, so that the dataset yields each image or audio clip as its stored bytes or path."""
 
     def plain(feature: Any) -> Any:
         if isinstance(feature, datasets.List):
             return replace(feature, feature=plain(feature.feature))
+        if isinstance(feature, datasets.Audio):
+            return datasets.Audio(decode=False)
         return datasets.Image(decode=False) if isinstance(feature, datasets.Image) else feature
 
     for name, feature in rows.features.items():

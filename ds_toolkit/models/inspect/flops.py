@@ -7,7 +7,13 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from ds_toolkit.models.inspect.meta_model import CountedProducts, fill_with_zeros, has_second_stack, stand_in_inputs
+from ds_toolkit.models.inspect.meta_model import (
+    CountedProducts,
+    fill_with_zeros,
+    fixed_source_length,
+    has_second_stack,
+    stand_in_inputs,
+)
 
 _TRACED_SIZES = ((2, 2), (4, 2), (8, 2), (2, 4), (2, 8), (4, 4))
 
@@ -24,6 +30,7 @@ def forward_flops(meta_model: Any, sizes: NDArray[np.int64], supervised: NDArray
     fill_with_zeros(meta_model)
     has_target = has_second_stack(meta_model)
     traced = np.array([size if has_target else (size[0], 0) for size in _TRACED_SIZES[: 6 if has_target else 3]])
+    traced[:, 0] = fixed_source_length(meta_model) or traced[:, 0]
     counts = []
     for source, target in traced.tolist():
         with torch.no_grad(), CountedProducts() as products:

@@ -49,10 +49,19 @@ def has_second_stack(model: Any) -> bool:
     return bool(model.config.is_encoder_decoder and model.can_generate())
 
 
+def fixed_source_length(model: Any) -> int | None:
+    """Return the number of positions that a speech model's encoder always computes, or None for any other model."""
+    return int(model.config.max_source_positions) if model.main_input_name == "input_features" else None
+
+
 def stand_in_inputs(model: Any, source: int, target: int) -> dict[str, Any]:
     """Return dummy inputs for one row with these source and target lengths."""
     config = model.config.get_text_config()
     inputs = {"input_ids": torch.full((1, source), config.vocab_size // 3)}
+    if positions := fixed_source_length(model):
+        # Whisper's first layers halve the number of frames.
+        inputs = {"input_features": torch.zeros(1, model.config.num_mel_bins, 2 * positions)}
+        target = min(target, model.config.max_target_positions)
     if has_second_stack(model):
         inputs["decoder_input_ids"] = torch.full((1, target), config.vocab_size // 3)
     elif model.config.is_encoder_decoder:

@@ -87,7 +87,7 @@ def _require_trainable(model: Any, new_layers: Sequence[str], source: ModelSourc
     so the head may be new. For training any other model, nothing is refused.
     """
     in_body = [name for name in new_layers if name.startswith(f"{model.base_model_prefix}.")]
-    required = in_body if source.head.generates else []
+    required = in_body if source.head.writes_text else []
     if lacking := new_layers if is_inference else required:
         raise UserError(
             f"{source.weights} has no weights for {first_few(lacking, 4)}, so the model would compute with random "
@@ -141,7 +141,7 @@ def _prepare_for_training(
         with with_placeholders(model, linear_layers=not getattr(adapter, "use_dora", False)):
             model = get_peft_model(model, adapter)
     elif source.adapter:
-        if source.head is Head.CLASSIFIER and new_layers and not brings_head(source.adapter, new_layers[-1]):
+        if source.head.has_labels and new_layers and not brings_head(source.adapter, new_layers[-1]):
             # Refuse this adapter, because the new head would keep its random weights and would never be saved.
             raise UserError(
                 f"{source.adapter} is an adapter without a classifier's head. `ds-toolkit export` it, and train that."
@@ -160,7 +160,7 @@ def _prepare_for_training(
             require_peft_for_experts(model)
             options: dict[str, Any] = {"autocast_adapter_dtype": not engine_keeps_masters, "torch_device": "cpu"}
             model = PeftModel.from_pretrained(model, source.adapter, is_trainable=True, **options)
-            if source.head.generates and find_file(source.adapter, "generation_config.json"):
+            if source.head.writes_text and find_file(source.adapter, "generation_config.json"):
                 # The adapter's generation config has the end tokens that the adapter was trained with.
                 base_model(model).generation_config = GenerationConfig.from_pretrained(source.adapter)
             if trains_in_fp32 and _upcast_trained(model):

@@ -40,10 +40,10 @@ def add_lora(
     """
     whole = list(settings.lora_modules_to_save or ())
     _require_trainable(model, whole)
-    if head is Head.CLASSIFIER:
+    if head.has_labels:
         top = label_layer(model).partition(".")[0]
         whole += [top, *(path for path in new_layers if path.partition(".")[0] != top)]
-    elif head.generates:
+    elif head.writes_text:
         whole += new_layers
     config = LoraConfig(
         task_type=head.peft_task_type,

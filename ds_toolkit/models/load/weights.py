@@ -31,7 +31,7 @@ from ds_toolkit.config.settings import Settings
 from ds_toolkit.errors import UserError, require_extra
 from ds_toolkit.models import four_bit
 from ds_toolkit.models.expert_shards import ExpertLoader, ExpertShard
-from ds_toolkit.models.heads import Head, label_layer
+from ds_toolkit.models.heads import label_layer
 from ds_toolkit.models.inspect.fp32_tensors import freeze_fp32_statistics, kept_in_fp32, remember_unrounded
 from ds_toolkit.models.inspect.meta_model import meta_model
 from ds_toolkit.models.quantisation import Quantiser
@@ -50,7 +50,7 @@ def load(
     """Return the loaded model and the paths of its newly initialised layers. Weights are quantised on `device`."""
     options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
     _require_attention(settings.attn_implementation)
-    adapter = source.adapter if source.head is Head.CLASSIFIER else None
+    adapter = source.adapter if source.head.has_labels else None
     rounds_all = builds_in_shards() and dtype in (torch.bfloat16, torch.float16)
     # Building a meta model also imports a composite model's submodels. That must happen first, because ZeRO-3 strips
     # the decorators off classes that are defined while it builds a model.
@@ -83,7 +83,7 @@ def load(
     with (
         loading("model", str(source.weights)),
         # Tasks that do not generate leave out the stored head on purpose, so hide the report of unused weights.
-        nullcontext() if source.head.generates else without_load_report(),
+        nullcontext() if source.head.writes_text else without_load_report(),
         selecting_values(experts.is_elsewhere, experts.select) if experts else nullcontext(),
         _stepwise(source, quantiser, experts, dtype, fp32_names) if is_stepwise else nullcontext(),
         loading_with_one_exchange() if builds_in_shards() and not is_stepwise else nullcontext(),

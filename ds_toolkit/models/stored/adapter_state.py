@@ -34,7 +34,7 @@ def adapter_tensors(model: nn.Module) -> set[Tensor]:
 def brings_head(adapter: str, label_layer: str) -> bool:
     """Whether the adapter stores a copy of the classifier's last layer, whose path is `label_layer`."""
     config = read_model_json(adapter, "adapter_config.json")
-    if config.get("task_type") == Head.CLASSIFIER.peft_task_type:
+    if config.get("task_type") in {head.peft_task_type for head in Head if head.has_labels}:
         return True
     return any(f"{name}." in f"{label_layer}." for name in config.get("modules_to_save") or ())
 

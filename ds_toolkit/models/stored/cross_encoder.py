@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.stored import sentence
 from ds_toolkit.models.stored.files import read_model_json
@@ -31,6 +33,13 @@ def take_settings(name: str, revision: str | None, config: Any, tokenizer: Any) 
 def set_activation(config: Any, activation: str) -> None:
     """Record in the config which activation function `CrossEncoder` applies to the logits."""
     config.sentence_transformers = getattr(config, "sentence_transformers", {}) | {"activation_fn": activation}
+
+
+def activation_of(config: Any) -> Any:
+    """Return the function that `CrossEncoder` applies to a one-logit model's output. Its default is the sigmoid."""
+    named = getattr(config, "sentence_transformers", {}).get("activation_fn")
+    name = str(named or getattr(config, "sbert_ce_default_activation_function", None))
+    return getattr(nn, name.rpartition(".")[2], nn.Sigmoid)() if name.startswith("torch.") else nn.Sigmoid()
 
 
 def describe(folder: Path, config: Any, tokenizer: Any) -> None:

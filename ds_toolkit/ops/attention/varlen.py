@@ -90,7 +90,9 @@ def packed_attention(
     Return the attention output, and the softmax's log-sum-exp as (head, token).
     """
     tree = Tree(bounds, device_bounds, paths, window, scale, softcap)
-    output, log_sums = (by_tiles.attend if uses_tiles else attend)(query, key, value, tree)
+    # Autocast would round the operands of the products that must run in fp32.
+    with torch.autocast(query.device.type, enabled=False):
+        output, log_sums = (by_tiles.attend if uses_tiles else attend)(query, key, value, tree)
     if sinks is None:
         return output, log_sums
     # A sink only enlarges the softmax's denominator. Given the new output and log-sum-exp, a fused kernel's backward
@@ -118,7 +120,8 @@ def packed_attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     tensors = (gradient, query, key, value, output, log_sums)
     tree = Tree(bounds, device_bounds, paths, window, scale, softcap)
-    return by_tiles.attend_backward(*tensors, tree) if uses_tiles else attend_backward(*tensors, tree, has_sinks)
+    with torch.autocast(query.device.type, enabled=False):
+        return by_tiles.attend_backward(*tensors, tree) if uses_tiles else attend_backward(*tensors, tree, has_sinks)
 
 
 class _FlashCall(NamedTuple):

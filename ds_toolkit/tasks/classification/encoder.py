@@ -61,6 +61,7 @@ class ClassificationEncoder(LabelledEncoder):
                 f"The model's head chooses {stored.describe()}, and the rows have {self.space.describe()}, so it is "
                 "replaced."
             )
+        replaces_head |= source.head is Head.TOKEN_CLASSIFIER
         if self.space.problem == SINGLE and len(self.space.names) < 2:
             raise UserError(f"Every training row has the label {self.space.names[0]!r}. Add rows of other classes.")
         if settings.label_smoothing_factor and self.space.problem != SINGLE:

@@ -10,19 +10,18 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 
 from ds_toolkit.batching.batches import BatchFormat, ModelBatch
-from ds_toolkit.batching.collate import padded, padded_inputs
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, LabelSpace
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row, Rows
 from ds_toolkit.metrics import labels as label_metrics
 from ds_toolkit.models.heads import Head
-from ds_toolkit.models.inspect.meta_model import without_cache
 from ds_toolkit.models.load.build import base_model
 from ds_toolkit.models.source import ModelSource
-from ds_toolkit.ops.attention.encoder_packing import encoder_packing_disabled_reason, pack_rows, position_ids
+from ds_toolkit.ops.attention.encoder_packing import encoder_packing_disabled_reason
 from ds_toolkit.tasks.classification import stored_head
 from ds_toolkit.tasks.classification.encoder import ClassificationEncoder, ClassificationFlags
+from ds_toolkit.tasks.parts.classifier import classifier_batch, classifier_logits
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.parts.objective import Loss, Objective
 from ds_toolkit.tasks.parts.predictor import Predictor
@@ -46,15 +45,7 @@ class ClassificationCollator:
 
     def __call__(self, rows: list[Row], form: BatchFormat) -> ClassificationBatch:
         rows = rows or [self.encoder.probe_row(2)]
-        columns = {"input_ids": [row["input_ids"] for row in rows]}
-        if any(row["segments"] for row in rows):
-            columns["token_type_ids"] = [row["segments"] or [0] * row["source_size"] for row in rows]
-        if form.packs:
-            inputs, pack = pack_rows(columns)
-            batch = ModelBatch(inputs=inputs, pack=pack)
-        else:
-            inputs = padded_inputs(columns.pop("input_ids"), self.encoder.pad_id)
-            batch = ModelBatch(inputs=inputs | {name: padded(column, 0) for name, column in columns.items()})
+        batch = classifier_batch([(row["input_ids"], row["segments"]) for row in rows], form, self.encoder.pad_id)
         targets = _targets(self.encoder.space, [row["labels"] for row in rows], [row.get("score") for row in rows])
         weights = torch.tensor([float(row["items"]) for row in rows])
         return ClassificationBatch(**batch, targets=targets, weights=weights)
@@ -90,12 +81,7 @@ class ClassificationLoss(Objective[ClassificationBatch]):
     smoothing: float
 
     def outputs(self, model: LoadedModel, engine: nn.Module, batch: ClassificationBatch) -> Any:
-        inputs = model.on_device(batch["inputs"])
-        if "pack" in batch:
-            inputs["position_ids"] = position_ids(model.module, inputs["input_ids"], batch["pack"])
-        with model.attending(batch):
-            output = engine(**inputs, **without_cache(base_model(model.module)))
-        return output.logits.to(model.device, torch.float32)
+        return classifier_logits(model, engine, batch)
 
     def loss(self, model: LoadedModel, engine: nn.Module, batch: ClassificationBatch, *, training: bool) -> Loss:
         logits, targets = self.outputs(model, engine, batch), batch["targets"].to(model.device)

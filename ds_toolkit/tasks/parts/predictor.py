@@ -1,13 +1,20 @@
 """The part of a task that makes predictions and scores them."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from ds_toolkit.batching.collate import Collator
+from ds_toolkit.batching.padded_batches import padded_batches
 from ds_toolkit.data.rows import Rows
 from ds_toolkit.metrics.scorer import Scorer
 from ds_toolkit.tasks.parts.loaded_model import LoadedModel
 from ds_toolkit.tasks.parts.objective import Objective
+from ds_toolkit.tokenize.encoder import Encoder
 from ds_toolkit.utils import words
 from ds_toolkit.utils.notices import notify
 
@@ -49,6 +56,41 @@ class BasePredictor:
     def present(self, prediction: Any) -> dict[str, Any]:
         """Convert one result of `predict` to the dictionary that users see, whose main key is "prediction"."""
         return {"prediction": prediction}
+
+
+class ResamplingPredictor(BasePredictor):
+    """A predictor whose scores all come from its `scorer`, which a subclass must implement."""
+
+    def scorer(self, predictions: list[Any], rows: Rows) -> Scorer:
+        raise NotImplementedError
+
+    def score(self, predictions: list[Any], rows: Rows) -> dict[str, float]:
+        return self.scorer(predictions, rows)(np.arange(len(rows)))
+
+
+def outputs_in_batches(
+    run: Callable[[list[int]], Sequence[Tensor]],
+    lengths: list[int],
+    model: LoadedModel,
+    encoder: Encoder,
+    synced_gpus: bool,
+) -> list[Tensor]:
+    """Run any number of sequences, such as the windows of a book, in batches of a bounded size.
+
+    `run` takes the indices of some sequences, and returns the outputs of each. With `synced_gpus`, a rank with fewer
+    batches than another repeats a sequence, so that all ranks run equally many forward passes.
+    """
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    budget = encoder.settings.per_device_eval_batch_size * encoder.usual_length
+    batches = [order[span] for span in padded_batches([lengths[index] for index in order], len(order), budget)]
+    count = torch.tensor(len(batches), device=model.device)
+    if synced_gpus:
+        torch.distributed.all_reduce(count, torch.distributed.ReduceOp.MAX)
+    outputs: dict[int, Tensor] = {}
+    for batch in batches + [order[-1:]] * (int(count) - len(batches)):
+        for index, output in zip(batch, run(batch), strict=True):
+            outputs.setdefault(index, output)
+    return [outputs[index] for index in range(len(lengths))]
 
 
 @dataclass

@@ -58,7 +58,7 @@ class RewardEncoder(DecoderEncoder):
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:
         super().__init__(source, settings, Head.CLASSIFIER)
-        replaces_head = source.head is Head.CLASSIFIER and source.config.num_labels != 1
+        replaces_head = source.head.has_labels and (source.head, source.config.num_labels) != (Head.CLASSIFIER, 1)
         if settings.do_train is False and (replaces_head or source.head is not Head.CLASSIFIER):
             raise UserError("This model has no trained reward head. Train one first, with --train_file.")
         if replaces_head:
