@@ -130,8 +130,9 @@ class Session:
         if source.vocabulary > source.model_vocabulary:
             raise UserError("The tokenizer has more tokens than the model. Call `resize_token_embeddings` first.")
         rows = {split: Source.joined(content) for split, content in data.items()}
+        resumed = self.checkpoint.state["run"].get("task") if self.checkpoint and not settings.allow_changes else None
         flags = {
-            "task": settings.task or implied_task(source, settings, rows) or USUAL_TASKS[head],
+            "task": settings.task or resumed or implied_task(source, settings, rows) or USUAL_TASKS[head],
             "do_eval": "validation" in data or bool(settings.do_train and settings.validation_split),
             "do_predict": "test" in data,
         }

@@ -20,7 +20,8 @@ from ds_toolkit.errors import UserError, explaining_os_errors, first_line
 
 SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus")
 # libsndfile reads what is left of a file that was cut off, and says so only in its log.
-_SHORT_WAV, _SHORT_OGG = re.compile(r"data : (\d+) \(should be (\d+)\)"), re.compile(r"(?i)lacks an end.of.stream")
+_SHORT_WAV = re.compile(r"data : (\d+) \(should be (\d+)\)")
+_SHORT_OGG = "Junk after the last page"
 # A program that writes a WAV file to a pipe cannot know its size, and declares at least this one.
 _UNKNOWN_SIZE = 0x7FFF0000
 _LOWEST_RATE, _MOST_CHANNELS = 1000, 64
@@ -82,7 +83,7 @@ def _fault_in(file: Any, samples: NDArray[np.float32], data: bytes) -> str | Non
     knows_length = file.format != "MP3" or b"Xing" in data or b"Info" in data
     if (
         (sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE)
-        or _SHORT_OGG.search(file.extra_info)
+        or _SHORT_OGG in file.extra_info
         or (knows_length and len(samples) < file.frames - file.samplerate // 10)
     ):
         return "is cut off"

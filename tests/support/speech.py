@@ -9,7 +9,7 @@ import transformers
 from tokenizers import pre_tokenizers
 
 RATE, SECONDS = 16_000, 1
-_CONTROL = ["startoftranscript", "en", "de", "translate", "transcribe", "startofprev", "notimestamps"]
+_CONTROL = ["startoftranscript", "en", "zh", "de", "translate", "transcribe", "startofprev", "notimestamps"]
 
 
 def save(folder):
@@ -35,7 +35,7 @@ def save(folder):
         **marks,
         max_length=48,
         is_multilingual=True,
-        lang_to_id={f"<|{code}|>": ids[code] for code in ("en", "de")},
+        lang_to_id={f"<|{code}|>": ids[code] for code in ("en", "zh", "de")},
         task_to_id={name: ids[name] for name in ("translate", "transcribe")},
         no_timestamps_token_id=ids["notimestamps"],
         suppress_tokens=[*ids.values()],

@@ -358,7 +358,9 @@ def test_a_resumed_run_keeps_the_classes_of_its_checkpoint(classifier, model_fol
     """The checkpoints' configs are those that ed0f5b4 wrote for these rows."""
 
     def resumed(folder, rows, *names):
-        return Run(folder, rows, resumed=classifier(*names, folder="checkpoint", problem_type=SINGLE))
+        return Run(
+            folder, rows, resumed=classifier(*names, folder="checkpoint", problem_type=SINGLE), task="classification"
+        )
 
     base, labels = model_folder("bert"), ["positive", "Positive", "NEGATIVE", "negative"]
     assert resumed(base, text_rows("text", count=4, label=labels), *sorted(labels)).labels == [[3], [1], [0], [2]]

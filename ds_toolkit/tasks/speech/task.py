@@ -57,10 +57,11 @@ class SpeechCollator:
 
     def features(self, rows: list[Row]) -> Tensor:
         extractor = self.encoder.extractor
-        # One clip at a time, so that a row's features are the same in every batch.
-        found = [
-            extractor(self._samples(row), sampling_rate=extractor.sampling_rate)["input_features"][0] for row in rows
-        ]
+        # One clip at a time and in fp32, so that a row's features are the same in every batch and every precision.
+        with torch.autocast("cpu", enabled=False):
+            found = [
+                extractor(self._samples(row), sampling_rate=extractor.sampling_rate).input_features[0] for row in rows
+            ]
         return torch.from_numpy(np.stack(found))
 
     def _samples(self, row: Row) -> Any:
