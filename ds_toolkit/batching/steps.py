@@ -224,12 +224,17 @@ class StepBuilder(Dataset[Step]):
     def __getitem__(self, indices: NDArray[np.int64]) -> Step:
         own, step = self.plan(indices)
         cache_places: dict[int, NDArray[np.int64]] = {}
+        # Load each row once, since its sequences may be in many micro-batches, as the windows of a long text are.
+        needed = np.unique(self.rows.sequences.rows[np.concatenate([planned.sequences for planned in own])]).tolist()
+        branches = dict(zip(needed, map(branches_of, self.rows.take(needed)), strict=True))
         if own[-1].is_prefix_pass:
             *own, last = own
-            prefixes = [row["input_ids"][:length] for row, length in zip(self._taken(last), last.cached, strict=True)]
+            prefixes = [
+                row["input_ids"][:length] for row, length in zip(self._taken(last, branches), last.cached, strict=True)
+            ]
             step["prefixes"], places = prefix_batch(prefixes, last.shared)
             cache_places = dict(zip(last.sequences.tolist(), places, strict=True))
-        return step | {"micro_batches": [self.collate(self._taken(planned, cache_places)) for planned in own]}
+        return step | {"micro_batches": [self.collate(self._taken(planned, branches, cache_places)) for planned in own]}
 
     def plan(self, indices: NDArray[np.int64]) -> tuple[list[MicroBatch], Step]:
         """Schedule the step that consists of the rows at `indices`, without loading or collating the rows.
@@ -250,16 +255,18 @@ class StepBuilder(Dataset[Step]):
             shared_tokens=saved_tokens(plan),
         )
 
-    def _taken(self, planned: MicroBatch, cache_places: Mapping[int, NDArray[np.int64]] = {}) -> list[Row]:
-        """Load a micro-batch's sequences as rows.
+    def _taken(
+        self, planned: MicroBatch, branches: Mapping[int, list[Row]], cache_places: Mapping[int, NDArray[np.int64]] = {}
+    ) -> list[Row]:
+        """Return a micro-batch's sequences as rows. `branches` has each row's sequences, by the row's index.
 
         A row's entry "shared" counts the leading tokens that it does not compute. If all of those tokens are in the
         prefix cache, the entry "cached" says where. `cache_places` has those places by the sequence's index.
         """
         index, numbers = self.rows.sequences, planned.sequences
-        whole_rows, taken = self.rows.take(index.rows[numbers].tolist()), []
-        for row, number, shared in zip(whole_rows, numbers.tolist(), planned.shared, strict=True):
-            taken.append(branches_of(row)[index.branches[number]])
+        taken = []
+        for number, shared in zip(numbers.tolist(), planned.shared, strict=True):
+            taken.append(branches[index.rows[number]][index.branches[number]])
             if shared:
                 taken[-1] = taken[-1] | {"shared": shared}
             if 0 < shared <= len(cache_places.get(number, ())):

@@ -51,7 +51,8 @@ class SampledSteps:
         return int(np.bincount(images.sequences, images.values).max(initial=0))
 
     def shape(self, sizes: list[tuple[int, int]], items: int, is_packed: bool, shared: Sequence[int] = ()) -> Shape:
-        shape = shape_of(sizes, items, is_packed, shared)
+        parts = [part for size in sizes for part in self.job.task.encoder.parts_of(size, is_packed)]
+        shape = shape_of(parts, items, is_packed, shared)
         if not self.job.source.head.has_target_stack:
             # Only an encoder-decoder has a second stack of blocks for the targets. In other models, the target's tokens
             # pass through the same blocks as the source's, so they are added to the source.

@@ -127,6 +127,13 @@ class Encoder:
         """
         return np.zeros(len(rows), np.bool_)
 
+    def parts_of(self, size: tuple[int, int], is_packed: bool) -> list[tuple[int, int]]:
+        """Estimate the sizes of the sequences that the model runs for one scheduled sequence of this size.
+
+        That is the sequence itself, unless the collator cuts it up, as it cuts a reranker's row into its pairs.
+        """
+        return [size]
+
     def longest_target(self) -> int:
         """Return the most tokens that a row's target sequence (`Row.target_size`) can have after truncation."""
         return self.max_target_length

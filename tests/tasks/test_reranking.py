@@ -142,3 +142,9 @@ def test_a_trained_model_predicts_as_cross_encoder_does(folder, tmp_path):
     )
     (shown,) = Run(tmp_path / "saved", [{"query": "abc", "documents": texts}], "test").shown()
     assert shown["prediction"] == pytest.approx(own, abs=1e-5) and shown["ranking"] == np.argsort(own)[::-1].tolist()
+
+
+def test_the_planner_sees_a_row_as_its_pairs(folder):
+    run = Run(folder, [{"query": "q", "pos": ["aa"], "neg": ["b", "ccc"]}])
+    size = run.rows[0]["source_size"], 0
+    assert [run.task.encoder.parts_of(size, is_packed) for is_packed in (True, False)] == [[(6, 0)] * 3, [(7, 0)] * 3]

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections import Counter
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
@@ -67,6 +68,8 @@ class RerankingEncoder(LabelledEncoder):
     def __init__(self, source: ModelSource, settings: Settings, training: Source | None) -> None:
         super().__init__(source, settings, Head.CLASSIFIER)
         self.flags, self.max_length = RerankingFlags.of(settings), self.text_limit()
+        # The mean and the greatest length of a training pair.
+        self._pair_lengths = float(self.max_length), self.max_length
         self.inputs = replace(self.inputs, source_prefix=settings.source_prefix or self.inputs.source_prefix)
         keeps_head = source.head is Head.CLASSIFIER and source.config.num_labels == 1
         if not keeps_head and settings.do_train is False:
@@ -118,17 +121,24 @@ class RerankingEncoder(LabelledEncoder):
     def review(self, rows: Rows, split: str) -> None:
         if split != "train":
             return
-        kinds = set[bool]()
+        kinds, lengths = set[bool](), Counter[int]()
         for index, found in enumerate(map(Candidates.of, rows.values("record"))):
+            lengths.update(found.lengths)
             kinds.update(value >= RELEVANT for value in found.relevance)
             if not found.is_listwise and max(found.relevance) > 1:
                 raise UserError(
                     f"{rows.place_of(index)}: its relevance is {max(found.relevance):g}, and binary cross-entropy "
                     "needs 0 to 1. Scale the values, or add --task classification to regress on them."
                 )
+        self._pair_lengths = sum(length * count for length, count in lengths.items()) / lengths.total(), max(lengths)
         if len(kinds) < 2:
             lacking = "negatives" if True in kinds else "positives"
             raise UserError(f"{rows.source.name} has no {lacking}, so there is nothing to rank. Add some.")
+
+    def parts_of(self, size: tuple[int, int], is_packed: bool) -> list[tuple[int, int]]:
+        mean, longest = self._pair_lengths
+        count = max(1, round(size[0] / mean))
+        return [(-(-size[0] // count) if is_packed else min(size[0], longest), 0)] * count
 
     def groups_of(self, rows: Rows) -> NDArray[np.int64]:
         return rows.column("checksum")

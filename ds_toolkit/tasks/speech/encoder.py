@@ -169,6 +169,10 @@ class SpeechEncoder(Encoder):
             raise BadRowError(f"its transcript has the control token {spelling}. Give the spoken words alone")
         return tokens
 
+    def spell(self, tokens: list[int], **options: Any) -> str:
+        # Whisper's tokenizer asks for a clean-up of spaces, which transformers then skips with a warning.
+        return super().spell(tokens, clean_up_tokenization_spaces=False, **options)
+
     def show(self, row: Row) -> str:
         (clip,), tokens = row["clips"], [row["input_ids"][0], *row["labels"]]
         spelt = (

@@ -136,10 +136,7 @@ class Transcriber(ResamplingPredictor):
             "attention_mask": torch.ones_like(starts[:, :1]),
         }
         tokens = GenerationMixin.generate(base, **inputs, generation_config=config, synced_gpus=synced_gpus)
-        texts = (
-            encoder.spell(own, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
-            for own in tokens.tolist()
-        )
+        texts = (encoder.decode(own).strip() for own in tokens.tolist())
         return [
             text if row["clips"][0]["seconds"] <= encoder.seconds else None
             for row, text in zip(rows, texts, strict=True)
