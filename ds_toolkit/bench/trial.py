@@ -41,6 +41,7 @@ from ds_toolkit.setup.rank import RunContext, init_rank
 from ds_toolkit.setup.startup import temporary_trainer
 from ds_toolkit.tasks.parts.generator import TextGenerator
 from ds_toolkit.tasks.registry import task_class
+from ds_toolkit.tokenize.encoder import Encoder
 from ds_toolkit.train.job import Job
 from ds_toolkit.train.step.meter import WARM_UP_STEPS
 from ds_toolkit.train.trainer import StepTrainer
@@ -121,9 +122,9 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
         meta_model, sizes = job.meta_model(), trained.sizes()
         # The backward pass costs one forward pass for the inputs' gradients, and another for the weights' gradients.
         passes = 2 if job.has_adapter else 3
-        flops = (passes + job.task.objective.extra_passes) * _forward_flops(meta_model, trained)
+        flops = (passes + job.task.objective.extra_passes) * _forward_flops(meta_model, trained, job.task.encoder)
         if job.task.teacher and job.second_model:
-            flops += _forward_flops(job.second_model.meta_model(), trained)
+            flops += _forward_flops(job.second_model.meta_model(), trained, job.task.encoder)
         timed = list(islice(job.step_order().endless(), WARM_UP_STEPS, WARM_UP_STEPS + suite.steps))
         if job.task.sampling:
             timed = [np.arange(len(trained))]
@@ -149,9 +150,12 @@ def describe_workloads(suite: Suite) -> dict[str, Any]:
     return described
 
 
-def _forward_flops(model: Any, train: Rows) -> Any:
+def _forward_flops(model: Any, train: Rows, encoder: Encoder) -> Any:
     """Return the FLOPs of each row's forward pass, summed over its sequences, such as the two of a preference pair."""
-    return np.bincount(train.sequences.rows, forward_flops(model, train.sequences.sizes, train.learnt_by_sequence()))
+    parts = [encoder.parts_of((source, target), is_packed=True) for source, target in train.sequences.sizes.tolist()]
+    counts = [*map(len, parts)]
+    flops = forward_flops(model, np.concatenate(parts), train.learnt_by_sequence().repeat(counts))
+    return np.bincount(train.sequences.rows.repeat(counts), flops)
 
 
 def _forecasts(suite: Suite, workload: str, job: Job) -> dict[str, Any]:

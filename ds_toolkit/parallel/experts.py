@@ -10,13 +10,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from peft.tuners.lora.layer import ParamWrapper
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
-from ds_toolkit.checkpoints.pieces import Window
 from ds_toolkit.compat.deepspeed import expert_parallel
-from ds_toolkit.compat.deepspeed.zero3 import full_shape
 from ds_toolkit.compat.transformers.private import takes_experts_interface
 from ds_toolkit.config.exclusions import DENSE, EXPERTS, refuse_conflicts
 from ds_toolkit.errors import UserError
@@ -87,25 +84,6 @@ def _through_all_ranks(
     outputs = own_experts(received, numbers[:, None], received.new_ones(len(received), 1))
     returned = send_back(outputs if count else outputs[:0]).index_select(0, order.argsort())
     return (returned.view(*chosen.shape, -1) * weights[..., None]).sum(dim=1).to(states.dtype)
-
-
-def expert_windows(model: nn.Module) -> dict[Tensor, Window]:
-    """Return where each parameter of the model's divided experts lies in the parameter of all experts."""
-    windows: dict[Tensor, Window] = {}
-    for called, experts in called_experts(model):
-        if not (shard := getattr(experts, SHARD, None)):
-            continue
-        wrappers = (module for module in called.modules() if isinstance(module, ParamWrapper))
-        interleaved = {weight for wrapper in wrappers for weight in wrapper.lora_B.parameters()}
-        for weight in called.parameters():
-            rows, *rest = shape = full_shape(weight)
-            if weight in interleaved:
-                # The columns of LoRA's B go over the experts once for each of the adapter's ranks.
-                own = experts.num_experts
-                windows[weight] = Window((rows, shard.size * rest[0]), 0, shard.index * own, own, rest[0] // own)
-            else:
-                windows[weight] = Window((shard.size * rows, *rest), shard.index * rows, 0, shape[1:].numel())
-    return windows
 
 
 def expert_group(model: nn.Module, size: int) -> tuple[set[nn.Parameter], dict[str, Any]]:

@@ -61,6 +61,10 @@ class LabelledEncoder(Encoder):
         settings = naming_columns(self.settings, fields, self.inputs.text_columns, self.inputs.target_column)
         return labelled_columns(fields, settings, source, is_strict)
 
+    def require_end_token(self, tokens: list[int]) -> None:
+        if self.source.config.is_encoder_decoder and self.source.config.eos_token_id not in tokens:
+            raise BadRowError("it has no end token, at which this model classifies. Use the model's tokenizer")
+
     def show_target(self, row: Row) -> str:
         score = row.get("score")
         names = [self.space.names[index] for index in row["labels"]] + ([] if score is None else [f"{score:g}"])

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from ds_toolkit.checks.packing import prefix_cache_fault
 from ds_toolkit.compat.transformers.mixers import mixers_of
 from ds_toolkit.models.inspect.recurrent_state import state_size
-from ds_toolkit.ops.recurrent import layout, mixers
+from ds_toolkit.ops.attention.recurrent import layout, mixers
 from tests.support import prefixes, tiny
 from tests.support.tasks import assert_exact, fast_paths, verified
 

@@ -102,7 +102,9 @@ def tokenizer(appends_end=False):
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     if appends_end:
-        backend.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", END)])
+        backend.post_processor = processors.TemplateProcessing(
+            "$A </s>", "$A </s> $B </s>", special_tokens=[("</s>", END)]
+        )
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="</s>", bos_token="<s>", extra_special_tokens=["<pad>"]
     )

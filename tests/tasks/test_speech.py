@@ -122,7 +122,10 @@ def test_a_clip_past_the_window_is_left_out_and_counted(folder, rows):
     assert (
         "Leaving out 2 rows of rows (row 2; row 4) as too long" in run.said and "The model hears 1 second" in run.said
     )
-    test = Run(folder, rows, "test")
+    with pytest.raises(UserError, match=r"the rows are too long\. The model hears"):
+        Run(folder, rows[1:2])
+    test = Run(folder, [*rows[:3], rows[3] | {"language": None}], "test")
+    assert test.loss() == pytest.approx(Run(folder, rows[0:3:2]).loss())
     assert [each is None for each in test.predictions()] == [False, True, False, False] and "(row 2)" in test.said
 
 

@@ -45,10 +45,10 @@ from ds_toolkit.ops.attention.paired_packing import (
     restarting_positions,
 )
 from ds_toolkit.ops.attention.prefix_cache import CacheUse, through_cache
+from ds_toolkit.ops.attention.recurrent.mixers import enable_mixers, mixers_disabled_reason, rows_of_mixers
 from ds_toolkit.ops.attention.ulysses import SequenceShard, splitting_error
 from ds_toolkit.ops.attention.varlen import Capability, capability_of, kernel_disabled_reason, packed_attention
 from ds_toolkit.ops.loss.head_loss import product_dtype
-from ds_toolkit.ops.recurrent.mixers import enable_mixers, mixers_disabled_reason, rows_of_mixers
 
 # The name of the attention function that takes packs, for each function of transformers that it can stand in for.
 _BY_ROW = {"sdpa": "sdpa_by_row", "eager": "eager_by_row"}

@@ -20,8 +20,8 @@ from ds_toolkit.compat.torch.private import (
     unfused_attention,
 )
 from ds_toolkit.ops.attention import packing, paired_packing
+from ds_toolkit.ops.attention.recurrent import layout
 from ds_toolkit.ops.loss import fused_loss, head_products
-from ds_toolkit.ops.recurrent import layout
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ds_toolkit.ops.recurrent.layout import padded_length
+from ds_toolkit.ops.attention.recurrent.layout import padded_length
 
 # These constants are indices into `Shape.terms`. LARGEST_OF maps each term that sums a product of lengths over the
 # packed rows to the term that has the same product for the largest row only.

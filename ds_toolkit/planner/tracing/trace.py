@@ -35,12 +35,12 @@ from ds_toolkit.models.load.build import base_model, build_meta_model
 from ds_toolkit.models.load.lora import active_layer
 from ds_toolkit.models.stored.files import read_model_json
 from ds_toolkit.ops.attention.packing import disable_packing, enable_packing, packing_failure_reason
+from ds_toolkit.ops.attention.recurrent import layout
 from ds_toolkit.ops.attention.ulysses import SequenceShard, splitting_error
 from ds_toolkit.ops.lean_lora import lean_layers, lean_lora
 from ds_toolkit.ops.lookups import watch_lookups
 from ds_toolkit.ops.loss import head_loss
 from ds_toolkit.ops.loss.logit_transform import record_logit_transform
-from ds_toolkit.ops.recurrent import layout
 from ds_toolkit.ops.selective_checkpointing import checkpointing_selectively, selective_blocks
 from ds_toolkit.ops.tiled_mlp import UntileableError, mlps_of, tiled_mlps
 from ds_toolkit.planner.tracing.compiled import keeping_operands

@@ -9,7 +9,7 @@ from ds_toolkit.config.groups import Problem
 from ds_toolkit.config.settings import Settings
 from ds_toolkit.config.task_flags import TaskFlags
 from ds_toolkit.data.examples import Example, Labelled, RowSchema
-from ds_toolkit.data.fields import BadRowError, Fields
+from ds_toolkit.data.fields import Fields
 from ds_toolkit.data.labels import MULTIPLE, REGRESSION, SINGLE, LabelSpace, score_of
 from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row
@@ -179,8 +179,7 @@ class ClassificationEncoder(LabelledEncoder):
             pair = others[0] if others else None
             encoding, cut = self.tokenise(self.max_length, text=self.settings.source_prefix + first, text_pair=pair)
             tokens, types = encoding["input_ids"], encoding.get("token_type_ids", [])
-        if self.source.config.is_encoder_decoder and self.source.config.eos_token_id not in tokens:
-            raise BadRowError("it has no end token, at which this model classifies. Use the model's tokenizer")
+        self.require_end_token(tokens)
         has_types = any(types) and getattr(self.source.config, "type_vocab_size", 0) > 1
         row = labelled_row(tokens, types if has_types else [], (len(tokens), 0), cut)
         if example.label is not None and self.space.problem == REGRESSION:

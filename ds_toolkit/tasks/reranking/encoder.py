@@ -99,6 +99,7 @@ class RerankingEncoder(LabelledEncoder):
         encodings, cuts = zip(
             *(self.tokenise(self.max_length, text=prefixed, text_pair=text) for text in candidates), strict=True
         )
+        self.require_end_token(encodings[0]["input_ids"])
         tokens, types = (
             [id_ for one in encodings for id_ in one.get(name, ())] for name in ("input_ids", "token_type_ids")
         )

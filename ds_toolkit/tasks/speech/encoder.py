@@ -118,6 +118,9 @@ class SpeechEncoder(Encoder):
         limits = f"{self.seconds:g} seconds, and writes {self.max_target_length} tokens"
         return f"The model hears {limits}. To keep such clips, split them and their transcripts at pauses"
 
+    def why_unlearnt(self, is_cut: bool) -> str:
+        return f"the rows are too long. {self.length_remedy()}."
+
     def recognise(self, fields: Fields, source: str, split: str) -> RowSchema:
         folder = expanded(self.flags.audio_folder).absolute() if self.flags.audio_folder else None
         schema = spoken_schema(fields, self.settings, source, split, folder)
@@ -136,16 +139,17 @@ class SpeechEncoder(Encoder):
         tokens = start + (self._tokens_of(example.target) if example.target else [])
         excess = max(0, math.ceil(clip["seconds"] * POSITIONS_PER_SECOND) - self.max_length)
         labels = [*tokens[1:], self.tokenizer.eos_token_id][: self.max_target_length]
+        cut = excess + len(tokens) - len(labels)
         return Row(
             input_ids=tokens[: len(labels)],
             labels=labels,
             clips=[clip],
             source_size=self.max_length,
             target_size=len(labels),
-            items=len(labels) if example.target and IGNORED not in start else 0,
+            items=len(labels) if example.target and IGNORED not in start and not cut else 0,
             prompt_size=len(start),
             reference=example.target,
-            tokens_cut=excess + len(tokens) - len(labels),
+            tokens_cut=cut,
         )
 
     def encode_all(self, example: Example) -> list[Row]:

@@ -47,7 +47,8 @@ class SpeechCollator:
 
     def __call__(self, rows: list[Row], form: BatchFormat) -> SpeechBatch:
         rows = rows or [self.encoder.probe_row(2)]
-        tokens = padded([row["input_ids"] for row in rows], self.encoder.pad_id)
+        # A test row's unknown language is `IGNORED`. Such a row has no loss, so any token will do.
+        tokens = padded([row["input_ids"] for row in rows], self.encoder.pad_id).clamp(min=0)
         labels = [row["labels"] if row["items"] else [IGNORED] * row["target_size"] for row in rows]
         return SpeechBatch(
             inputs={"input_features": self.features(rows), "decoder_input_ids": tokens},

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ds_toolkit.checkpoints.expert_windows import expert_windows
 from ds_toolkit.checkpoints.pieces import Piece, Window, shard_file
 from ds_toolkit.checkpoints.store import WEIGHT, Checkpoint
 from ds_toolkit.checkpoints.tensor_files import FileData
@@ -25,7 +26,6 @@ from ds_toolkit.compat.deepspeed.zero3 import full_shape, gathered, is_sharded
 from ds_toolkit.errors import ToolkitError, UserError
 from ds_toolkit.models.load.build import is_adapter
 from ds_toolkit.models.stored.adapter_state import adapter_tensors
-from ds_toolkit.parallel.experts import expert_windows
 from ds_toolkit.train.engine.rank_model import RankModel
 
 

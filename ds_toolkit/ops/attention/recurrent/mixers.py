@@ -25,8 +25,8 @@ from ds_toolkit.compat.transformers import mixers as library
 from ds_toolkit.ops import lookups
 from ds_toolkit.ops.attention.pack import Pack
 from ds_toolkit.ops.attention.prefix_cache import cached_states, keeping_states
-from ds_toolkit.ops.recurrent import layout
-from ds_toolkit.ops.recurrent.layout import CHUNK, START, Indices, RowPath, ScanCall
+from ds_toolkit.ops.attention.recurrent import layout
+from ds_toolkit.ops.attention.recurrent.layout import CHUNK, START, Indices, RowPath, ScanCall
 
 
 class _Scan(NamedTuple):
