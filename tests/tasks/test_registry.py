@@ -10,7 +10,7 @@ from ds_toolkit.tasks.registry import built_in_tasks, task_class
 
 BUILT_IN = {
     *("causal_lm", "seq2seq", "distillation", "classification", "embedding"),
-    *("dpo", "simpo", "orpo", "kto", "reward", "grpo"),
+    *("dpo", "simpo", "orpo", "kto", "reward", "grpo", "reranking", "speech_recognition", "token_classification"),
 }
 IMPORT = "from ds_toolkit.tasks.causal_lm import CausalLM\n"
 TASK = """from ds_toolkit.tasks.causal_lm import CausalLM

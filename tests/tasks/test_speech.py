@@ -64,7 +64,7 @@ def test_any_format_rate_and_channels_give_the_same_sound(suffix, rate, channels
     assert len(found) == RATE // 2 and np.abs(found - tone(440)).max() < 0.02
 
 
-def test_clips_beside_the_file_in_a_dataset_and_as_numbers(folder, rows, tmp_path):
+def test_clips_beside_the_file_in_a_dataset_and_as_numbers(folder, rows, tmp_path, tmp_path_factory):
     def features(source):
         run = Run(folder, source, language="en")
         return run.task.collator.features(run.rows)
@@ -73,11 +73,12 @@ def test_clips_beside_the_file_in_a_dataset_and_as_numbers(folder, rows, tmp_pat
     info = datasets.DatasetInfo(features=datasets.Features(audio=datasets.Audio(), sentence=datasets.Value("string")))
     table = pyarrow.table({"audio": [{"bytes": path.read_bytes(), "path": "gone.wav"}], "sentence": ["ab"]})
     stored = datasets.Dataset(table, info)
-    stored.to_parquet(tmp_path / "rows.parquet")
+    stored.to_parquet(parquet := tmp_path_factory.mktemp("stored") / "rows.parquet")
     (tmp_path / "metadata.csv").write_text("file_name,transcription\n0.wav,ab\n")
     sources = [
         file_source(str(tmp_path / "metadata.csv"), ""),
-        file_source(str(tmp_path / "rows.parquet"), ""),
+        file_source(str(tmp_path), ""),
+        file_source(str(parquet), ""),
         dataset_source("rows", stored),
     ]
     for source in (*sources, [{"audio": {"array": samples.tolist(), "sampling_rate": RATE}, "text": "ab"}]):

@@ -13,6 +13,8 @@ from ds_toolkit.errors import UserError
 from ds_toolkit.utils.words import counted
 
 _GLANCED_LINES = 1000
+# A file with a longer line holds documents. A comment may quote a whole sentence.
+_LONGEST_LINE = 5000
 # A line that is no word: CoNLL-2003's start of a document, or a comment such as "# sent_id = 1".
 _NO_WORD = re.compile(r"\s*(-DOCSTART-|# .*=|# id )")
 _HEADER = re.compile(r"(?i)(words?|tokens?)\s(.*\s)?(tags?|labels?|ner|ner_tags?)")
@@ -41,6 +43,8 @@ def _cells(line: str) -> list[str]:
 
 def holds_tags(file: TextFile) -> bool:
     """Whether a .txt or .tsv file is a CoNLL file: nine in ten of its first lines end in a tag such as O or B-PER."""
+    if any(line is None or len(line) > _LONGEST_LINE for line in islice(file.lines(), _GLANCED_LINES)):
+        return False
     lines = [cells for sentence in _sentences(file, _GLANCED_LINES) for _, cells in sentence]
     tags = [cells[-1] for cells in lines if 1 < len(cells) <= 10 and is_entity_tag(cells[-1])]
     return OUTSIDE in tags and len(tags) >= 0.9 * len(lines)
