@@ -1,5 +1,7 @@
 """Token classification: its files, the alignment of tags with tokens, windows, scores, and transformers' pipeline."""
 
+import json
+
 import datasets
 import pytest
 import torch
@@ -89,6 +91,12 @@ def test_conll_files(name, line, start, tmp_path):
     )
     (tmp_path / name).write_bytes(f"{start}{sentence}\n \n{sentence}".encode())
     assert [record.fields for record in file_source(str(tmp_path / name), "--train_file").read()] == [WORDS] * 2
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_file_of_one_sentence_is_not_a_table_of_words(indent, tmp_path):
+    (tmp_path / "rows.json").write_text(json.dumps(WORDS, indent=indent))
+    assert [record.fields for record in file_source(str(tmp_path / "rows.json"), "--train_file").read()] == [WORDS]
 
 
 def test_a_conll_line_without_its_tag_is_named(tmp_path):

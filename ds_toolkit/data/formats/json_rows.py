@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from ds_toolkit.data.fields import MOST_CHARACTERS, TOO_DEEP, TOO_LONG, BadRowError, is_too_deep, plain_name
 from ds_toolkit.data.formats.lines import TextFile
-from ds_toolkit.data.names import CHATS, KNOWN
+from ds_toolkit.data.names import CHATS, KNOWN, TAGS, WORDS
 from ds_toolkit.data.records import Record
 from ds_toolkit.errors import UserError, shortened
 
@@ -247,4 +247,7 @@ def _is_row(value: dict[str, Any]) -> bool:
         items = member.values() if isinstance(member, dict) else member if isinstance(member, list) else ()
         if isinstance(next(iter(items), None), kinds.get(plain_name(name), ())):
             return True
-    return False
+    # In a table, each member of these columns would be a whole sentence.
+    words = (member for name, member in value.items() if plain_name(name) in WORDS and isinstance(member, list))
+    has_tags = not {*TAGS}.isdisjoint(map(plain_name, value)) or len(value) == 1
+    return has_tags and any(all(isinstance(word, str) and " " not in word for word in member) for member in words)
