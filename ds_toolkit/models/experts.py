@@ -52,9 +52,10 @@ def experts_per_token(config: Any) -> int:
 
 def expert_count(model: nn.Module) -> int:
     """Return the number of routed experts in a layer, or 0 for a dense model."""
-    own = (experts.num_experts for _, experts in called_experts(model) if hasattr(experts, SHARD))
+    # Ask the experts first: peft's wrapper around a router has a `num_experts` of 1.
+    fused = (experts for _, experts in called_experts(model) if hasattr(experts, "num_experts"))
     counts = chain(
-        (count * expert_ranks(model) for count in own),
+        (experts.num_experts * (getattr(experts, SHARD).size if hasattr(experts, SHARD) else 1) for experts in fused),
         (getattr(module, "num_experts", None) for module in model.modules()),
     )
     return next((count for count in counts if type(count) is int), 0) if expert_parameters(model) else 0
