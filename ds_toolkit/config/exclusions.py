@@ -174,7 +174,7 @@ CLASSIFIES = Feature("classification, reranking and reward")
 NO_CLASSIFIER = Feature("a model without a class for sequence classification")
 TAGS = Feature("token_classification")
 NO_TOKEN_CLASSIFIER = Feature("a model without a class for token classification")
-SPEECH_TASK, DEAF_TASK = Feature("speech_recognition"), Feature("any task but speech_recognition")
+SPEECH_TASK, NON_SPEECH_TASK = Feature("speech_recognition"), Feature("any task but speech_recognition")
 WHISPER, NOT_WHISPER = Feature("a Whisper model"), Feature("any model but Whisper")
 DENSE = Feature("a model without experts")
 NO_TENSOR_PLAN = Feature("a model without `base_model_tp_plan`")
@@ -185,7 +185,9 @@ ALL_REDUCE_FETCH = Feature('"stage3_use_all_reduce_for_fetch_params" in a DeepSp
 _ZERO_3_INSTEAD, _KEEP_ONE = "Drop it, or use --strategy zero3.", "Keep one of the two."
 _ONE_DEVICE = "Drop --sequence_parallel. --activation_offloading and --tiled_mlp make room for long rows on one device."
 EXCLUSIONS = (
-    Exclusion(WHISPER, (DEAF_TASK,), "its encoder reads audio, and not text", "Drop --task, or use another model."),
+    Exclusion(
+        WHISPER, (NON_SPEECH_TASK,), "its encoder reads audio, and not text", "Drop --task, or use another model."
+    ),
     Exclusion(SPEECH_TASK, (NOT_WHISPER,), "that task is built for Whisper's family", "Use openai/whisper-small, say."),
     Exclusion(
         DECODER_TASK,

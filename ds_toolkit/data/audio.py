@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from ds_toolkit.data.checksums import signed_checksum
 from ds_toolkit.data.fields import BadRowError
-from ds_toolkit.data.media import cached_file, recorded_stamp, stamp_of
-from ds_toolkit.errors import UserError, explaining_os_errors, first_line
+from ds_toolkit.data.media import cached_file, recorded_stamp, stamp_of, unchanged_bytes
+from ds_toolkit.errors import first_line
 
 SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus")
 # libsndfile reads what is left of a file that was cut off, and says so only in its log.
@@ -103,12 +103,7 @@ def samples_of(clip: Clip, rate: int) -> NDArray[np.float32]:
 
 
 def _bytes_of(clip: Clip) -> bytes:
-    path, remedy = clip["path"], "Restore it, and resume."
-    with explaining_os_errors(f"Cannot read the audio file {path}", remedy):
-        data = Path(path).read_bytes()
-    if signed_checksum(data) != clip["checksum"]:
-        raise UserError(f"The audio file {path} has changed since the run began. {remedy}")
-    return data
+    return unchanged_bytes(clip["path"], clip["checksum"], "audio file")
 
 
 def require_unchanged(clips: Iterable[Clip]) -> None:

@@ -14,8 +14,8 @@ from PIL import Image, ImageOps
 
 from ds_toolkit.data.checksums import signed_checksum
 from ds_toolkit.data.fields import BadRowError
-from ds_toolkit.data.media import recorded_stamp, stamp_of
-from ds_toolkit.errors import UserError, explaining_os_errors, first_line
+from ds_toolkit.data.media import recorded_stamp, stamp_of, unchanged_bytes
+from ds_toolkit.errors import first_line
 
 # Pillow reads more formats, but it runs external programs for some of them.
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
@@ -96,11 +96,7 @@ def pixels_of(image: RowImage) -> Image.Image:
     size, path = (image["width"], image["height"]), image["path"]
     if not path:
         return Image.linear_gradient("L").resize(size).convert("RGB")
-    remedy = "Restore it, and resume."
-    with explaining_os_errors(f"Cannot read the image {path}", remedy):
-        data = Path(path).read_bytes()
-    if signed_checksum(data) != image["checksum"]:
-        raise UserError(f"The image {path} has changed since the run began. {remedy}")
+    data = unchanged_bytes(path, image["checksum"], "image")
     return _decoded(data).resize(size, Image.Resampling.BICUBIC)
 
 

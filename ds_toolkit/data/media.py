@@ -16,7 +16,9 @@ from typing import Any, Literal
 import pyarrow
 import xxhash
 
+from ds_toolkit.data.checksums import signed_checksum
 from ds_toolkit.data.fields import BadRowError
+from ds_toolkit.errors import UserError, explaining_os_errors
 from ds_toolkit.utils.cache_folder import cache_folder
 
 Kind = Literal["image", "clip"]
@@ -96,6 +98,16 @@ def recorded_stamp(path: str) -> str:
         spellings = [] if stamp else [unicodedata.normalize(form, path) for form in ("NFC", "NFD")]
         recorded |= {spelling: stamp_of(spelling) for spelling in spellings} | {path: stamp}
     return stamp
+
+
+def unchanged_bytes(path: str, checksum: int, noun: str) -> bytes:
+    """Read a row's file, and raise `UserError` unless it still has this checksum. `noun` names it in the message."""
+    remedy = "Restore it, and resume."
+    with explaining_os_errors(f"Cannot read the {noun} {path}", remedy):
+        data = Path(path).read_bytes()
+    if signed_checksum(data) != checksum:
+        raise UserError(f"The {noun} {path} has changed since the run began. {remedy}")
+    return data
 
 
 def are_unchanged(table: Path, left_out: Mapping[str, str]) -> bool:

@@ -55,7 +55,7 @@ def expert_count(model: nn.Module) -> int:
     # Ask the experts first: peft's wrapper around a router has a `num_experts` of 1.
     fused = (experts for _, experts in called_experts(model) if hasattr(experts, "num_experts"))
     counts = chain(
-        (experts.num_experts * (getattr(experts, SHARD).size if hasattr(experts, SHARD) else 1) for experts in fused),
+        (experts.num_experts * expert_ranks(experts) for experts in fused),
         (getattr(module, "num_experts", None) for module in model.modules()),
     )
     return next((count for count in counts if type(count) is int), 0) if expert_parameters(model) else 0

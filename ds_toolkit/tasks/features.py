@@ -27,7 +27,7 @@ def features_of(task: type[Task], source: ModelSource) -> dict[exclusions.Featur
         exclusions.CLASSIFIES: task.head is Head.CLASSIFIER,
         exclusions.TAGS: task.head is Head.TOKEN_CLASSIFIER,
         exclusions.SPEECH_TASK: task.head is Head.SPEECH,
-        exclusions.DEAF_TASK: task.head is not Head.SPEECH,
+        exclusions.NON_SPEECH_TASK: task.head is not Head.SPEECH,
         exclusions.TEXT_TASK: not task.takes_images,
         exclusions.UNSPLIT_TASK: not task.splits_rows,
         exclusions.UNSTREAMED_TASK: not (task.splits_rows or task.head is Head.SEQ2SEQ_LM),

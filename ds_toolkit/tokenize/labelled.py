@@ -13,6 +13,7 @@ from ds_toolkit.data.records import Source
 from ds_toolkit.data.rows import Row
 from ds_toolkit.data.schemas.labelled import Columns, labelled_columns, naming_columns
 from ds_toolkit.data.survey import typical_record
+from ds_toolkit.errors import UserError
 from ds_toolkit.models.heads import Head
 from ds_toolkit.models.source import ModelSource
 from ds_toolkit.models.stored.inputs import StoredInputs, configure_tokenizer
@@ -60,6 +61,23 @@ class LabelledEncoder(Encoder):
         """
         settings = naming_columns(self.settings, fields, self.inputs.text_columns, self.inputs.target_column)
         return labelled_columns(fields, settings, source, is_strict)
+
+    def announce_new_head(self, reason: str) -> None:
+        """Tell the user why the model's head is replaced. Refuse that for an adapter, whose head cannot be."""
+        if self.source.adapter:
+            raise UserError("The adapter's head is for other labels. `ds-toolkit export` it, and train that.")
+        notify(f"The model's head {reason}, so it is replaced.")
+
+    def used_types(self, token_types: list[int]) -> list[int]:
+        """Return a row's token type ids, or an empty list if they are all 0 or the model has no use for them."""
+        return token_types if any(token_types) and getattr(self.source.config, "type_vocab_size", 0) > 1 else []
+
+    def classifier_probe(self, length: int) -> Row:
+        """Return a made-up row that a sequence classifier can run. An encoder-decoder's ends in its end token."""
+        tokens = self.probe_tokens(length, seed=length)
+        if self.source.config.is_encoder_decoder:
+            tokens[-1] = self.source.config.eos_token_id
+        return labelled_row(tokens, [], (length, 0), tokens_cut=0)
 
     def require_end_token(self, tokens: list[int]) -> None:
         if self.source.config.is_encoder_decoder and self.source.config.eos_token_id not in tokens:

@@ -93,7 +93,7 @@ class Combination(NamedTuple):
     def reasons(self):
         """Why the table refuses it, if it does."""
         features = set().union(*(values[each] for values, each in zip(DIMENSIONS.values(), self, strict=True)))
-        features |= {table.DEAF_TASK} if table.SPEECH_TASK not in features else set()
+        features |= {table.NON_SPEECH_TASK} if table.SPEECH_TASK not in features else set()
         features |= {table.NOT_WHISPER} if table.WHISPER not in features else set()
         return [each.reason for each, _ in table.conflicts(features)]
 

@@ -55,12 +55,7 @@ class ClassificationEncoder(LabelledEncoder):
             self.space, replaces_head = self._choose_labels(training, stored, is_regressor)
             self.store_inputs()
         if replaces_head and stored:
-            if source.adapter:
-                raise UserError("The adapter's head is for other labels. `ds-toolkit export` it, and train that.")
-            notify(
-                f"The model's head chooses {stored.describe()}, and the rows have {self.space.describe()}, so it is "
-                "replaced."
-            )
+            self.announce_new_head(f"chooses {stored.describe()}, and the rows have {self.space.describe()}")
         replaces_head |= source.head is Head.TOKEN_CLASSIFIER
         if self.space.problem == SINGLE and len(self.space.names) < 2:
             raise UserError(f"Every training row has the label {self.space.names[0]!r}. Add rows of other classes.")
@@ -180,8 +175,7 @@ class ClassificationEncoder(LabelledEncoder):
             encoding, cut = self.tokenise(self.max_length, text=self.settings.source_prefix + first, text_pair=pair)
             tokens, types = encoding["input_ids"], encoding.get("token_type_ids", [])
         self.require_end_token(tokens)
-        has_types = any(types) and getattr(self.source.config, "type_vocab_size", 0) > 1
-        row = labelled_row(tokens, types if has_types else [], (len(tokens), 0), cut)
+        row = labelled_row(tokens, self.used_types(types), (len(tokens), 0), cut)
         if example.label is not None and self.space.problem == REGRESSION:
             row["score"], row["items"] = score_of(example.label), 1
         elif example.label is not None:
@@ -192,7 +186,4 @@ class ClassificationEncoder(LabelledEncoder):
         return self.spell(row["input_ids"]) + self.show_target(row)
 
     def probe_row(self, length: int) -> Row:
-        tokens = self.probe_tokens(length, seed=length)
-        if self.source.config.is_encoder_decoder:
-            tokens[-1] = self.source.config.eos_token_id
-        return labelled_row(tokens, [], (length, 0), tokens_cut=0)
+        return self.classifier_probe(length)

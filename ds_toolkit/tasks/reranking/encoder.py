@@ -26,7 +26,6 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tasks.parts.classifier import Typed
 from ds_toolkit.tokenize.encoder import LEARNT
 from ds_toolkit.tokenize.labelled import LabelledEncoder, labelled_row
-from ds_toolkit.utils.notices import notify
 
 
 class RerankingFlags(TaskFlags, task="reranking"):
@@ -75,9 +74,7 @@ class RerankingEncoder(LabelledEncoder):
         if not keeps_head and settings.do_train is False:
             raise UserError("This model has no trained head with one score. Train one first, with --train_file.")
         if replaces_head := source.head.has_labels and not keeps_head:
-            if source.adapter:
-                raise UserError("The adapter's head is for other labels. `ds-toolkit export` it, and train that.")
-            notify(f"The model's head has {source.config.num_labels} outputs, so it is replaced.")
+            self.announce_new_head(f"has {source.config.num_labels} outputs")
         config: Any = copy.deepcopy(source.config)
         if training is not None or not keeps_head:
             self.store_inputs()
@@ -103,8 +100,7 @@ class RerankingEncoder(LabelledEncoder):
         tokens, types = (
             [id_ for one in encodings for id_ in one.get(name, ())] for name in ("input_ids", "token_type_ids")
         )
-        has_types = any(types) and getattr(self.source.config, "type_vocab_size", 0) > 1
-        row = labelled_row(tokens, types if has_types else [], (len(tokens), 0), sum(cuts))
+        row = labelled_row(tokens, self.used_types(types), (len(tokens), 0), sum(cuts))
         relevance, is_listwise = list(example.relevance or ()), example.is_list and self.flags.reranking_loss != "bce"
         row["items"] = int(len(relevance) > 1 and any(relevance)) if is_listwise else len(relevance)
         row["record"] = json.dumps(
@@ -158,7 +154,4 @@ class RerankingEncoder(LabelledEncoder):
         return "\n".join(lines)
 
     def probe_row(self, length: int) -> Row:
-        tokens = self.probe_tokens(length, seed=length)
-        if self.source.config.is_encoder_decoder:
-            tokens[-1] = self.source.config.eos_token_id
-        return labelled_row(tokens, [], (length, 0), tokens_cut=0) | {"record": json.dumps(Candidates([length], []))}
+        return self.classifier_probe(length) | {"record": json.dumps(Candidates([length], []))}

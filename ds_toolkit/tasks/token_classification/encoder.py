@@ -23,7 +23,6 @@ from ds_toolkit.models.source import ModelSource
 from ds_toolkit.tokenize.encoder import LEARNT
 from ds_toolkit.tokenize.labelled import LabelledEncoder, labelled_row
 from ds_toolkit.tokenize.windows import windows_of, words_in
-from ds_toolkit.utils.notices import notify
 from ds_toolkit.utils.text import first_few
 
 _USUAL_STRIDE, _MOST_TAGS = 128, 10_000
@@ -103,12 +102,7 @@ class TokenEncoder(LabelledEncoder):
             self.tags, keeps_head = self._choose_tags(training, stored if has_head else None)
             self.store_inputs()
         if replaces_head := source.head.has_labels and not keeps_head:
-            if source.adapter:
-                raise UserError("The adapter's head is for other labels. `ds-toolkit export` it, and train that.")
-            notify(
-                f"The model's head chooses among {first_few(stored.names, 5)}, which do not fit the rows, so it "
-                "is replaced."
-            )
+            self.announce_new_head(f"chooses among {first_few(stored.names, 5)}, which do not fit the rows")
         config: Any = copy.deepcopy(source.config)
         if settings.disable_dropout:
             # Without this entry, the heads of decoders have a dropout of 0.1.
