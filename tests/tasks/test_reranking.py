@@ -140,6 +140,8 @@ def test_a_trained_model_predicts_as_cross_encoder_does(folder, tmp_path):
     assert own == pytest.approx(
         CrossEncoder(str(tmp_path / "saved")).predict([("abc", text) for text in texts]), abs=1e-5
     )
+    bare = Run(tmp_path / "saved", ROWS, "validation", source_prefix="")
+    assert bare.rows[0]["input_ids"] == Run(folder, ROWS).rows[0]["input_ids"]
     (shown,) = Run(tmp_path / "saved", [{"query": "abc", "documents": texts}], "test").shown()
     assert shown["prediction"] == pytest.approx(own, abs=1e-5) and shown["ranking"] == np.argsort(own)[::-1].tolist()
 

@@ -69,7 +69,8 @@ class RerankingEncoder(LabelledEncoder):
         self.flags, self.max_length = RerankingFlags.of(settings), self.text_limit()
         # The mean and the greatest length of a training pair.
         self._pair_lengths = float(self.max_length), self.max_length
-        self.inputs = replace(self.inputs, source_prefix=settings.source_prefix or self.inputs.source_prefix)
+        if settings.source_prefix or "source_prefix" in settings.given:
+            self.inputs = replace(self.inputs, source_prefix=settings.source_prefix)
         keeps_head = source.head is Head.CLASSIFIER and source.config.num_labels == 1
         if not keeps_head and settings.do_train is False:
             raise UserError("This model has no trained head with one score. Train one first, with --train_file.")
