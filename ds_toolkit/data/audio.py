@@ -24,6 +24,8 @@ _SHORT_WAV = re.compile(r"data : (\d+) \(should be (\d+)\)")
 _SHORT_OGG = "Junk after the last page"
 # A program that writes a WAV file to a pipe cannot know its size, and declares at least this one.
 _UNKNOWN_SIZE = 0x7FFF0000
+# An MP3 file may end in an ID3v1 tag of this size.
+_MP3_TAG_BYTES = 128
 _LOWEST_RATE, _MOST_CHANNELS = 1000, 64
 
 
@@ -66,7 +68,7 @@ def inspect_clip(path: str, most_seconds: float) -> Clip:
             if len(samples) > most:
                 return Clip(path=path, stamp=stamp, checksum=0, seconds=file.frames / file.samplerate)
             data = Path(path).read_bytes()
-            if fault := _fault_in(file, samples, data):
+            if fault := _fault_in(file, samples, data, len(data) - stream.tell()):
                 raise BadRowError(f"the audio file {path} {fault}. Replace it")
             return Clip(path=path, stamp=stamp, checksum=signed_checksum(data), seconds=len(samples) / file.samplerate)
     except (OSError, soundfile.LibsndfileError) as error:
@@ -76,8 +78,8 @@ def inspect_clip(path: str, most_seconds: float) -> Clip:
         ) from None
 
 
-def _fault_in(file: Any, samples: NDArray[np.float32], data: bytes) -> str | None:
-    """Say what is wrong with an open file, given all its samples and bytes. Return None if nothing is."""
+def _fault_in(file: Any, samples: NDArray[np.float32], data: bytes, unread: int) -> str | None:
+    """Say what is wrong with a file that gave these samples, or None. The decoder left `unread` of its bytes."""
     sizes = _SHORT_WAV.search(file.extra_info)
     # Without one of these headers, the length of an MP3 file is only an estimate.
     knows_length = file.format != "MP3" or b"Xing" in data or b"Info" in data
@@ -87,6 +89,9 @@ def _fault_in(file: Any, samples: NDArray[np.float32], data: bytes) -> str | Non
         or (knows_length and len(samples) < file.frames - file.samplerate // 10)
     ):
         return "is cut off"
+    # libsndfile stops at its estimate, which may be a fraction of the sound if the bitrate varies.
+    if not knows_length and len(samples) == file.frames and unread > _MP3_TAG_BYTES:
+        return "is an MP3 without a length header, of which only a part decodes, unlike a WAV or FLAC copy"
     if not len(samples):
         return "has no samples"
     return None if np.isfinite(samples).all() else "has samples that are not numbers"

@@ -10,6 +10,7 @@ from transformers import AutoModelForSpeechSeq2Seq, AutoProcessor
 
 from ds_toolkit import Model
 from ds_toolkit.data.audio import inspect_clip, samples_of
+from ds_toolkit.data.fields import BadRowError
 from ds_toolkit.data.sources.readers import dataset_source, file_source
 from ds_toolkit.errors import UserError
 from ds_toolkit.metrics.error_rates import error_scorer
@@ -106,6 +107,20 @@ def test_a_bad_file_gets_one_message_although_the_rows_were_cached(suffix, spoil
     spoil(path)
     with pytest.raises(UserError, match=f"rows.jsonl, line 2: .*({message})"):
         Run(folder, source)
+
+
+@pytest.mark.parametrize("mode", ["CONSTANT", "VARIABLE"])
+def test_an_mp3_without_a_length_header_is_never_read_in_part(mode, tmp_path):
+    noise = np.random.default_rng(0).normal(size=110_250) * np.repeat([0.2, 1e-4], [22_050, 88_200])
+    soundfile.write(path := tmp_path / "clip.mp3", noise, 44_100, bitrate_mode=mode, compression_level=0.5)
+    # The header is in the first frame.
+    data = path.read_bytes()
+    path.write_bytes(data[data.index(b"\xff\xfb", 100) :])
+    if mode == "CONSTANT":
+        assert inspect_clip(str(path), 30)["seconds"] == pytest.approx(2.5, abs=0.1)
+    else:
+        with pytest.raises(BadRowError, match="without a length header"):
+            inspect_clip(str(path), 30)
 
 
 def test_a_changed_clip_changes_the_runs_identity_and_stops_a_running_one(folder, rows):
